@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# PyTorch is the baseline of the benchmarks, and an oracle in some tests, which skip without it.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test test-slow lint figures figures-li2018 bench torch
+
+demo: $(VENV)/.installed
+	$(BIN)/lossland run quickstart
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: $(VENV)/.installed-test
+	$(BIN)/pytest -n 2 -m slow
+
+lint: $(VENV)/.installed-test $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+REFERENCE := $(if $(LOSSLAND_REFERENCE_DATA),--checkpoints "$(LOSSLAND_REFERENCE_DATA)/li2018" \
+	--data "$(LOSSLAND_REFERENCE_DATA)/cifar10/cifar10_10k.npz")
+
+figures: $(VENV)/.installed
+	$(BIN)/lossland run all --out figures $(REFERENCE) --skip li2018
+
+figures-li2018: $(VENV)/.installed
+	$(BIN)/lossland run li2018 --out results $(REFERENCE)
+	cp results/li2018.png results/li2018.json results/li2018.nc figures/
+
+bench: torch
+	$(BIN)/pip install --quiet --no-deps pyhessian curvlinops-for-pytorch einops einconv
+	$(BIN)/python -m benchmarks $(BENCH)
+
+torch: $(VENV)/.installed
+	$(BIN)/pip install --quiet "$(TORCH)"
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

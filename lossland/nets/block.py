@@ -1,0 +1,187 @@
+"""The one block that plain and residual nets share."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..errors import LosslandError, check_choice
+from .layers import ACTIVATIONS, Activation, Init, Mode, Norm, init_layer, init_norm, normalise
+
+Shortcut = Literal["none", "identity", "projection"]
+Placement = Literal["original", "norm_after_add", "act_before_add", "act_first", "preactivation"]
+BranchInit = Literal["same", "small", "zero", "zero_scale", "fixup"]
+Layers = dict[str, Any]
+
+# He et al. 2016, figure 4: the steps of the stem, of a block and of the head.
+# W is a weight layer, N a normalisation, A an activation and + the addition.
+PLACEMENTS: dict[str, tuple[str, str, str]] = {
+    "original": ("WNA", "WNAWN+A", ""),
+    "norm_after_add": ("WNA", "WNAW+NA", ""),
+    "act_before_add": ("WNA", "WNAWNA+", ""),
+    "act_first": ("WN", "AWNAWN+", "A"),
+    "preactivation": ("W", "NAWNAW+", "NA"),
+}
+SMALL_BRANCH_GAIN = 0.01
+
+
+class BlockTrace(NamedTuple):
+    """What happened inside one block. `sums` went into its first activation."""
+
+    input: Array
+    sums: Array
+    branch: Array
+    shortcut: Array
+    output: Array
+
+
+@dataclass(frozen=True)
+class Block:
+    """`shortcut(z) + scale * branch(z)`, where the branch has two weight layers.
+
+    Where the size changes, "identity" subsamples and pads with zeros (option A of He et al. 2015) and
+    "projection" learns a normalised linear map (option B). "none" makes the net plain. One key gives
+    the same branch weights whatever the shortcut. Layers have biases only without normalisation.
+
+    `branch_init` sets the branch's last layer to a hundredth ("small") or to zero ("zero"), multiplies
+    the branch by a trained scalar that starts at zero ("zero_scale"), or zeroes the last layer and
+    divides the first by the root of the number of blocks ("fixup").
+    """
+
+    shortcut: Shortcut = "identity"
+    placement: Placement = "original"
+    norm: Norm = "batch"
+    activation: Activation = "relu"
+    scale: Any = 1.0
+    init: Init = "he"
+    branch_init: BranchInit = "same"
+
+    def __post_init__(self) -> None:
+        check_choice("shortcut", self.shortcut, get_args(Shortcut))
+        check_choice("placement", self.placement, PLACEMENTS)
+        check_choice("norm", self.norm, get_args(Norm))
+        check_choice("activation", self.activation, ACTIVATIONS)
+        check_choice("init", self.init, get_args(Init))
+        check_choice("branch_init", self.branch_init, get_args(BranchInit))
+        if self.activation == "crelu" and self.placement not in ("act_first", "preactivation"):
+            raise LosslandError('crelu doubles the width, so it needs placement="preactivation"')
+        if self.init == "looks_linear" and self.activation != "crelu":
+            raise LosslandError('init="looks_linear" needs activation="crelu"')
+
+    @property
+    def widening(self) -> int:
+        """Outputs of the activation for each of its inputs."""
+        return 2 if self.activation == "crelu" else 1
+
+    def init_steps(
+        self,
+        key: Array,
+        steps: str,
+        fan_in: int,
+        fan_out: int,
+        window: int = 0,
+        gains: tuple[float, ...] = (1.0, 1.0),
+    ) -> tuple[Layers, Layers]:
+        """Parameters and statistics of a run of steps, named layer1, norm1, layer2 and norm2."""
+        params, state, width = {}, {}, fan_in
+        for position, step in enumerate(steps):
+            count = steps[: position + 1].count(step)
+            if step == "W":
+                init = "orthogonal" if self.init == "looks_linear" and position == 0 else self.init
+                params[f"layer{count}"] = init_layer(
+                    jax.random.fold_in(key, count),
+                    init,
+                    width,
+                    fan_out,
+                    window=window,
+                    bias=self.norm == "none",
+                    gain=gains[count - 1],
+                )
+                width = fan_out
+            elif step == "N":
+                params[f"norm{count}"], state[f"norm{count}"] = init_norm(self.norm, width)
+            elif step == "A":
+                width *= self.widening
+        return params, state
+
+    def apply_steps(
+        self, steps: str, params: Layers, state: Layers, z: Array, mode: Mode, stride: int = 1, done: str = ""
+    ) -> tuple[Array, Layers, Array]:
+        """The output, the statistics used and the first activation's input, for the steps after `done`."""
+        used, sums = {}, []
+        for position, step in enumerate(steps):
+            count = (done + steps[: position + 1]).count(step)
+            if step == "W":
+                z = params[f"layer{count}"](z, stride if count == 1 else 1)
+            elif step == "N":
+                name = f"norm{count}"
+                z, used[name] = normalise(self.norm, params[name], state[name], z, mode)
+            else:
+                sums.append(z)
+                z = ACTIVATIONS[self.activation](z)
+        return z, used, sums[0] if sums else z
+
+    def init_block(
+        self, key: Array, fan_in: int, fan_out: int, *, window: int = 0, stride: int = 1, blocks: int = 1
+    ) -> tuple[Layers, Layers]:
+        """One block of a net that has `blocks` of them: dense, or convolutional if `window` is given."""
+        gains = {"small": (1.0, SMALL_BRANCH_GAIN), "zero": (1.0, 0.0), "fixup": (blocks**-0.5, 0.0)}
+        steps = PLACEMENTS[self.placement][1]
+        params, state = self.init_steps(
+            key, steps, fan_in, fan_out, window, gains.get(self.branch_init, (1.0, 1.0))
+        )
+        if self.branch_init == "zero_scale":
+            params["gain"] = jnp.zeros(())
+        if self.shortcut == "projection" and (fan_in != fan_out or stride != 1):
+            params["projection"], state["projection"] = self.init_steps(
+                jax.random.fold_in(key, 0), "WN", fan_in, fan_out, min(window, 1)
+            )
+        return params, state
+
+    def apply_block(
+        self,
+        params: Layers,
+        state: Layers,
+        z: Array,
+        mode: Mode = "eval",
+        *,
+        stride: int = 1,
+        keep: Array | None = None,
+        route: Array | None = None,
+    ) -> tuple[BlockTrace, Layers]:
+        """The block's trace and the statistics used.
+
+        A false `keep` deletes the block, leaving only its change of size. `route` holds two factors for
+        the gradient, through the shortcut and through the branch, and changes no value.
+        """
+        before, after = PLACEMENTS[self.placement][1].split("+")
+        branch, used, sums = self.apply_steps(before, params, state, z, mode, stride)
+        branch = branch * (self.scale * params.get("gain", 1.0))
+        if "projection" in params:
+            carried, used["projection"], _ = self.apply_steps(
+                "WN", params["projection"], state["projection"], z, mode, stride
+            )
+        else:
+            carried = _subsample_and_pad(z, stride, branch.shape[-1])
+        shortcut = jnp.zeros_like(branch) if self.shortcut == "none" else carried
+        if route is not None:
+            shortcut, branch = _scale_gradient(shortcut, route[0]), _scale_gradient(branch, route[1])
+        output, used_after, _ = self.apply_steps(after, params, state, shortcut + branch, mode, done=before)
+        if keep is not None:
+            output = jnp.where(keep, output, carried)
+        return BlockTrace(z, sums, branch, shortcut, output), used | used_after
+
+
+def _subsample_and_pad(z: Array, stride: int, width: int) -> Array:
+    z = z[:, ::stride, ::stride] if stride > 1 else z
+    extra = width - z.shape[-1]
+    # Zeros go on both sides, as in the PyTorch ports whose checkpoints we read. Negative padding cuts.
+    padding = [(0, 0, 0)] * (z.ndim - 1) + [(extra // 2, extra - extra // 2, 0)]
+    return jax.lax.pad(z, jnp.zeros((), z.dtype), padding) if extra else z
+
+
+def _scale_gradient(value: Array, factor: Array) -> Array:
+    constant = jax.lax.stop_gradient(value)
+    return constant + factor * (value - constant)

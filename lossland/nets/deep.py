@@ -1,0 +1,243 @@
+"""Nets made of a stem, blocks and a head: deep MLPs and the 6n+2 conv nets."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..errors import LosslandError, check_at_least, check_choice
+from .block import PLACEMENTS, Block, BlockTrace, Layers
+from .layers import ACTIVATIONS, Activation, Mode, init_layer
+from .mlp import as_vectors, check_output_activation
+
+
+class Forward(NamedTuple):
+    """A forward pass. `blocks` is stacked for a DeepMLP, and a list for a ConvNet."""
+
+    output: Array
+    statistics: Layers
+    blocks: Any
+
+
+class BlockNet(ABC):
+    """What DeepMLP and ConvNet share. `params` and `state` have the keys stem, blocks and head."""
+
+    block: Block
+    outputs: int
+    output_activation: Activation
+
+    @property
+    @abstractmethod
+    def blocks(self) -> int:
+        """The number of blocks."""
+
+    @abstractmethod
+    def init(self, key: Array) -> tuple[Layers, Layers]:
+        """Parameters and running statistics."""
+
+    @abstractmethod
+    def _inputs(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def _body(
+        self, params: Any, state: Any, z: Array, mode: Mode, keep: Array | None, routes: Array | None
+    ) -> tuple[Array, Any, Any]: ...
+
+    def _within(self, depth: Any) -> tuple[Array, Array]:
+        """Which blocks a net of this depth has, and whether there is such a net."""
+        raise LosslandError("a ConvNet takes no depth=; build it at each depth, as sweep does")
+
+    def apply(self, params: Layers, x: Array, state: Layers | None = None, *, depth: Any = None) -> Array:
+        """Outputs for a batch or for one example, with the running statistics in `state`."""
+        single = jnp.ndim(x) == (3 if isinstance(self, ConvNet) else 1)
+        output = self.forward(params, x[None] if single else x, state, depth=depth).output
+        return output[0] if single else output
+
+    def calibrate(self, params: Layers, x: Array, *, depth: Any = None) -> Layers:
+        """The `state` that holds the statistics of the batch `x` under these parameters."""
+        return self.forward(params, x, mode="train", depth=depth).statistics
+
+    def forward(
+        self,
+        params: Layers,
+        x: Array,
+        state: Layers | None = None,
+        *,
+        mode: Mode = "eval",
+        depth: Any = None,
+        keep: Array | None = None,
+        routes: Array | None = None,
+    ) -> Forward:
+        """A batch's outputs, the statistics used, and what happened in each block.
+
+        `mode` is "eval" (running statistics), "train" (the batch's) or "frozen" (the batch's, as
+        constants). `keep` (blocks,) and `routes` (blocks, 2) are those of `Block.apply_block`.
+        """
+        check_choice("mode", mode, ("eval", "train", "frozen"))
+        if state is None:
+            if mode == "eval" and self.block.norm in ("batch", "centre"):
+                raise LosslandError("this net has running statistics: pass the state that init or train gave")
+            shapes = jax.eval_shape(self.init, jax.random.key(0))[1]
+            state = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), shapes)
+        keep = None if keep is None else jnp.asarray(keep)
+        exists: Any = True
+        if depth is not None:
+            within, exists = self._within(depth)
+            keep = within if keep is None else within & keep
+        stem, _, head = PLACEMENTS[self.block.placement]
+        used = {}
+        z, used["stem"], _ = self.block.apply_steps(
+            stem, params["stem"], state["stem"], self._inputs(x), mode
+        )
+        z, used["blocks"], traces = self._body(params["blocks"], state["blocks"], z, mode, keep, routes)
+        z, used["head"], _ = self.block.apply_steps(head, params["head"], state["head"], z, mode)
+        pooled = z.mean((1, 2)) if z.ndim == 4 else z
+        output = ACTIVATIONS[self.output_activation](params["head"]["output"](pooled))
+        # A product, not a choice, so that gradients are NaN too.
+        return Forward(output if depth is None else output * jnp.where(exists, 1.0, jnp.nan), used, traces)
+
+    def _assemble(
+        self, key: Array, blocks: tuple[Any, Any], fan_in: int, widths: tuple[int, int], window: int
+    ) -> tuple[Layers, Layers]:
+        stem_key, head_key = jax.random.split(key)
+        stem_steps, _, head_steps = PLACEMENTS[self.block.placement]
+        stem = self.block.init_steps(stem_key, stem_steps, fan_in, widths[0], window)
+        head = self.block.init_steps(head_key, head_steps, widths[1], widths[1])
+        features = widths[1] * self.block.widening
+        gain = 0.0 if self.block.branch_init == "fixup" else 1.0
+        head[0]["output"] = init_layer(head_key, self.block.init, features, self.outputs, gain=gain)
+        params, state = ({"stem": stem[i], "blocks": blocks[i], "head": head[i]} for i in (0, 1))
+        return params, state
+
+
+@dataclass(frozen=True)
+class DeepMLP(BlockNet):
+    """`depth` dense layers: a stem, (depth - 2) / 2 blocks and a head. Images are flattened.
+
+    Blocks are stacked and scanned, so compile time does not grow with depth. `apply(..., depth=d)`, where
+    d may be traced, equals the net built at depth d from the same key. A traced d that is odd or beyond
+    the stack gives NaN.
+    """
+
+    inputs: int
+    outputs: int
+    depth: int
+    width: int = 48
+    block: Block = Block()  # noqa: RUF009
+    output_activation: Activation = "linear"
+
+    def __post_init__(self) -> None:
+        check_at_least(1, inputs=self.inputs, outputs=self.outputs, width=self.width)
+        check_output_activation(self.output_activation)
+        if self.depth < 2 or self.depth % 2:
+            raise LosslandError(f"a DeepMLP has 2n+2 layers (2, 4, 6, ...); got depth {self.depth}")
+
+    @property
+    def blocks(self) -> int:
+        return (self.depth - 2) // 2
+
+    def init(self, key: Array) -> tuple[Layers, Layers]:
+        ends_key, blocks_key = jax.random.split(key)
+
+        def init_block(index: Array) -> tuple[Layers, Layers]:
+            block_key = jax.random.fold_in(blocks_key, index)
+            return self.block.init_block(block_key, self.width, self.width, blocks=max(self.blocks, 1))
+
+        blocks = jax.vmap(init_block)(jnp.arange(self.blocks))
+        return self._assemble(ends_key, blocks, self.inputs, (self.width, self.width), window=0)
+
+    def _inputs(self, x: Array) -> Array:
+        return as_vectors(x, self.inputs)
+
+    def _within(self, depth: Any) -> tuple[Array, Array]:
+        if self.block.branch_init == "fixup":
+            raise LosslandError("Fixup's weights depend on depth: build the net at each depth instead")
+        exists = (depth >= 2) & (depth <= self.depth) & (depth % 2 == 0)
+        if not isinstance(exists, jax.core.Tracer) and not exists:
+            raise LosslandError(f"depth must be even, from 2 to the {self.depth} of this stack; got {depth}")
+        return jnp.arange(self.blocks) < (depth - 2) // 2, exists
+
+    def _body(
+        self, params: Any, state: Any, z: Array, mode: Mode, keep: Array | None, routes: Array | None
+    ) -> tuple[Array, Any, Any]:
+        def step(z: Array, block: Any) -> tuple[Array, Any]:
+            params, state, keep, route = block
+            trace, used = self.block.apply_block(params, state, z, mode, keep=keep, route=route)
+            return trace.output, (used, trace)
+
+        z, (used, traces) = jax.lax.scan(step, z, (params, state, keep, routes))
+        return z, used, traces
+
+
+@dataclass(frozen=True)
+class ConvNet(BlockNet):
+    """The CIFAR net of He et al. 2015 for NHWC images of any size: 6n+2 layers in three stages.
+
+    The stages have `width`, twice and four times as many filters. Blocks are not scanned, because on a
+    CPU a convolution's gradient inside a loop takes a kernel that is ten times slower.
+    """
+
+    channels: int
+    outputs: int
+    depth: int
+    width: int = 16
+    block: Block = Block()  # noqa: RUF009
+    output_activation: Activation = "linear"
+
+    def __post_init__(self) -> None:
+        check_at_least(1, channels=self.channels, outputs=self.outputs, width=self.width)
+        check_output_activation(self.output_activation)
+        if self.depth < 8 or (self.depth - 2) % 6:
+            raise LosslandError(f"a ConvNet has 6n+2 layers (8, 14, 20, ...); got depth {self.depth}")
+
+    @property
+    def blocks(self) -> int:
+        return (self.depth - 2) // 2
+
+    @property
+    def strides(self) -> list[int]:
+        """Each block's stride: 2 where a new stage begins."""
+        return [2 if index and index % (self.blocks // 3) == 0 else 1 for index in range(self.blocks)]
+
+    def init(self, key: Array) -> tuple[Layers, Layers]:
+        ends_key, blocks_key = jax.random.split(key)
+        blocks, width = [], self.width
+        for index, stride in enumerate(self.strides):
+            block_key = jax.random.fold_in(blocks_key, index)
+            blocks.append(
+                self.block.init_block(
+                    block_key, width, width * stride, window=3, stride=stride, blocks=self.blocks
+                )
+            )
+            width *= stride
+        params, state = map(list, zip(*blocks, strict=True))
+        return self._assemble(ends_key, (params, state), self.channels, (self.width, width), window=3)
+
+    def _inputs(self, x: Array) -> Array:
+        if x.ndim != 4 or x.shape[-1] != self.channels:
+            raise LosslandError(
+                f"the net takes images of shape (N, height, width, {self.channels}); got {x.shape}"
+            )
+        return jnp.asarray(x)
+
+    def _body(
+        self, params: Any, state: Any, z: Array, mode: Mode, keep: Array | None, routes: Array | None
+    ) -> tuple[Array, Any, Any]:
+        statistics, traces = [], []
+        for index, stride in enumerate(self.strides):
+            trace, used = self.block.apply_block(
+                params[index],
+                state[index],
+                z,
+                mode,
+                stride=stride,
+                keep=None if keep is None else keep[index],
+                route=None if routes is None else routes[index],
+            )
+            z = trace.output
+            statistics.append(used)
+            traces.append(trace)
+        return z, statistics, traces

@@ -1,0 +1,95 @@
+"""The scalar nets of Balduzzi et al. 2017, whose derivative shatters with depth."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..errors import LosslandError, check_at_least, check_choice
+from .layers import ACTIVATIONS, Dense, Norm, init_layer, normalise
+
+
+@dataclass(frozen=True)
+class ScalarNet:
+    """A net from one number to `outputs` numbers, with `depth` layers of ReLUs.
+
+    The first layer's weights and biases are N(0, 1), and it is not normalised. Each later layer is
+    `W relu(norm(z))` with W ~ N(0, 2/width), or `z + scale * W relu(norm(z))` if `residual`.
+    `looks_linear` uses CReLU with weights (W, -W), W orthogonal.
+
+    Inputs come as a whole grid, because the statistics are taken over it. They are constants under
+    differentiation, so no point's derivative depends on another point.
+    """
+
+    depth: int
+    width: int = 200
+    residual: bool = False
+    norm: Norm = "centre"
+    scale: Any = 1.0
+    looks_linear: bool = False
+    outputs: int = 1
+
+    def __post_init__(self) -> None:
+        check_at_least(1, depth=self.depth, width=self.width, outputs=self.outputs)
+        check_choice("norm", self.norm, ("none", "centre", "batch"))
+
+    def init(self, key: Array) -> tuple[dict[str, Any], None]:
+        """Parameters, and no state. A shallower net from the same key has the same first layers."""
+        weight_key, bias_key, layers_key, head_key = jax.random.split(key, 4)
+
+        def layer(key: Array, fan_out: int) -> Any:
+            if self.looks_linear:
+                return init_layer(key, "looks_linear", 2 * self.width, fan_out, bias=False)
+            return init_layer(key, "he", self.width, fan_out, bias=False)
+
+        stem = Dense(
+            jax.random.normal(weight_key, (1, self.width)), jax.random.normal(bias_key, (self.width,))
+        )
+        indices = jnp.arange(self.depth - 1)
+        layers = jax.lax.map(lambda index: layer(jax.random.fold_in(layers_key, index), self.width), indices)
+        return {"stem": stem, "layers": layers, "head": layer(head_key, self.outputs)}, None
+
+    def forward(self, params: dict[str, Any], xs: Array) -> tuple[Array, Array]:
+        """Outputs (depth, points, outputs) and ReLU inputs (depth, points, width) at depths 1, 2, ...
+
+        One pass through the deepest net holds every shallower one.
+        """
+        activate = ACTIVATIONS["crelu" if self.looks_linear else "relu"]
+
+        def step(carry: tuple[Array, Array], layer: Dense) -> tuple[Any, Any]:
+            z, hidden = carry
+            z = z + self.scale * layer(hidden) if self.residual else layer(hidden)
+            sums, _ = normalise(self.norm, None, None, z, "frozen")
+            hidden = activate(sums)
+            return (z, hidden), (params["head"](hidden), sums)
+
+        z = params["stem"](jnp.asarray(xs)[:, None])
+        hidden = activate(z)
+        _, (outputs, sums) = jax.lax.scan(step, (z, hidden), params["layers"])
+        return jnp.concatenate([params["head"](hidden)[None], outputs]), jnp.concatenate([z[None], sums])
+
+    def apply(self, params: dict[str, Any], xs: Array, state: None = None, *, depth: Any = None) -> Array:
+        """Outputs (points, outputs). `depth` may be traced; beyond the stack it then gives NaN."""
+        return self._at(self.forward(params, xs)[0], depth)
+
+    def gradients_by_depth(self, params: dict[str, Any], xs: Array) -> Array:
+        """df/dx, shaped (depth, points, outputs). From a depth at which it overflows, it is NaN."""
+        xs = jnp.asarray(xs, float)
+        slopes = jax.jvp(lambda xs: self.forward(params, xs)[0], (xs,), (jnp.ones_like(xs),))[1]
+        # A ReLU that is off can turn an overflow into a finite number further up.
+        overflowed = jnp.cumsum(~jnp.isfinite(slopes).all((1, 2), keepdims=True), axis=0) > 0
+        return jnp.where(overflowed, jnp.nan, slopes)
+
+    def gradients(self, params: dict[str, Any], xs: Array, *, depth: Any = None) -> Array:
+        """df/dx, shaped (points, outputs), with `depth` as in `apply`."""
+        return self._at(self.gradients_by_depth(params, xs), depth)
+
+    def _at(self, by_depth: Array, depth: Any) -> Array:
+        if depth is None:
+            return by_depth[-1]
+        exists = (depth >= 1) & (depth <= self.depth) & (depth % 1 == 0)
+        if not isinstance(exists, jax.core.Tracer) and not exists:
+            raise LosslandError(f"depth must be from 1 to the {self.depth} of this stack; got {depth}")
+        return by_depth[jnp.asarray(depth, int) - 1] * jnp.where(exists, 1.0, jnp.nan)

@@ -1,0 +1,71 @@
+import os
+from pathlib import Path
+
+import jax
+import matplotlib
+import numpy as np
+import pytest
+from hypothesis import settings
+
+from lossland.cli import main
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+matplotlib.use("agg")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=10, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    folder = os.environ.get("LOSSLAND_REFERENCE_DATA")
+    if not folder:
+        pytest.skip("set LOSSLAND_REFERENCE_DATA to the folder with Li et al.'s nets and CIFAR-10")
+    return Path(folder).resolve()
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def key():
+    return jax.random.key(0)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs a command line in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    return lambda line, *more: main([*line.split(), *map(str, more)])
+
+
+@pytest.fixture
+def refused(cli):
+    """Gives the one line with which a command line is refused."""
+
+    def run(line, *more):
+        with pytest.raises(SystemExit) as stop:
+            cli(line, *more)
+        assert stop.value.code.startswith("lossland: error: ")
+        assert "\n" not in stop.value.code
+        return stop.value.code
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A small trained residual MLP."""
+    path = tmp_path_factory.mktemp("trained") / "net.safetensors"
+    main(
+        [*"train --model resmlp4 --width 12 --data digits --steps 150 --snapshots 4 --out".split(), str(path)]
+    )
+    return path
