@@ -1,0 +1,39 @@
+"""The command line. Heavy libraries are imported inside the commands, so that --help is quick."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import tyro
+
+from ..errors import LosslandError
+from .drawing import Plot
+from .experiments import List, Run
+from .measuring import Surface
+from .training import Train
+
+COMMANDS: dict[str, Any] = {"list": List, "run": Run, "train": Train, "surface": Surface, "plot": Plot}
+
+
+def _one_line(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"lossland: warning: {message}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    command = tyro.extras.subcommand_cli_from_dict(
+        COMMANDS,
+        prog="lossland",
+        description="Loss landscapes, gradients and curvature of neural networks.",
+        args=arguments,
+        config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
+    )
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _one_line
+            command()
+    except (LosslandError, OSError) as error:
+        sys.exit(f"lossland: error: {' '.join(str(error).split())}")
+    except KeyboardInterrupt:
+        print("lossland: interrupted", file=sys.stderr)
+        sys.exit(130)

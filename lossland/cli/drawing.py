@@ -1,0 +1,100 @@
+"""`lossland plot`."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal
+
+import tyro
+
+from ..errors import LosslandError
+from ..files import check_new, check_writable
+
+
+@dataclass
+class Plot:
+    """Draw results, side by side on one scale, or export one."""
+
+    files: tyro.conf.Positional[tuple[Path, ...]]
+    """Results of lossland, finished or not, or surface files of Li et al.'s code."""
+    out: Path | None = None
+    """.png, .pdf, .svg, .html (interactive), .vtp (ParaView) or .h5 (Li et al.'s code). Default: FILE.png."""
+    view: Literal["both", "surface", "contour"] = "both"
+    variable: str = "loss"
+    """Such as accuracy, loss_stderr or examples."""
+    titles: tuple[str, ...] = ()
+    """One a file; by default their names."""
+    scale: Literal["auto", "log", "linear"] = "auto"
+    vmin: float | None = None
+    vmax: float | None = None
+    seed: int = 0
+    """Unused: drawing is not random."""
+    overwrite: bool = False
+    """Replace an existing file."""
+
+    def __call__(self) -> None:
+        import lossland as ll
+
+        if not self.files:
+            raise LosslandError("name one or more result files to plot")
+        results = dict(zip(self._titles(), map(ll.load, self.files), strict=True))
+        suffixes = (".png", ".pdf", ".svg", ".html", ".vtp", ".h5")
+        out = check_writable(self.out or self.files[0].with_suffix(".png"), *suffixes)
+        if out.resolve() in [file.resolve() for file in self.files]:
+            raise LosslandError(f"--out names the input {out}")
+        check_new(out, self.overwrite)
+        first, suffix = next(iter(results.values())), out.suffix.lower()
+        if any(
+            result.attrs.get("kind") in ("experiment", "spectrum", "sweep") for result in results.values()
+        ):
+            if len(results) > 1 or suffix not in suffixes[:3]:
+                raise LosslandError(
+                    "only surfaces can be compared or exported; draw this one alone, as an image"
+                )
+            ll.plot.save(self._whole_figure(first), out)
+        elif suffix in (".vtp", ".h5"):
+            if len(results) > 1:
+                raise LosslandError(f"a {suffix} file holds one surface; got {len(results)}")
+            ll.export(first, out)
+        else:
+            self._draw_surfaces(results, out)
+        print(f"wrote {out}")
+
+    def _titles(self) -> list[str]:
+        stems = [file.stem for file in self.files]
+        titles = list(self.titles) or (stems if len(set(stems)) == len(stems) else list(map(str, self.files)))
+        if len(set(titles)) != len(self.files) or len(titles) != len(self.files):
+            raise LosslandError(f"{len(self.files)} files need as many different titles; got {titles}")
+        return titles
+
+    def _whole_figure(self, result: Any) -> Any:
+        import lossland as ll
+
+        if result.attrs["kind"] == "sweep":
+            raise LosslandError("a sweep has no one picture; draw its variables with lossland.plot.band")
+        if result.attrs["kind"] == "spectrum":
+            return ll.plot.spectrum(result)
+        return import_module("lossland.experiments.runner").draw(result)
+
+    def _draw_surfaces(self, results: dict[str, Any], out: Path) -> None:
+        import lossland as ll
+
+        log = {"auto": None, "log": True, "linear": False}[self.scale]
+        scale = ll.plot.shared_scale(
+            list(results.values()), self.variable, log=log, vmin=self.vmin, vmax=self.vmax
+        )
+        options: dict[str, Any] = {"variable": self.variable, "scale": scale}
+        is_map = {sum(size > 1 for size in result[self.variable].shape) > 1 for result in results.values()}
+        if len(is_map) > 1:
+            raise LosslandError("curves and surfaces cannot share a figure; plot them apart")
+        if out.suffix.lower() == ".html":
+            ll.plot.save_html(results, out, **options)
+        elif is_map.pop():
+            views: Any = ("surface", "contour") if self.view == "both" else (self.view,)
+            ll.plot.save(ll.plot.compare(results, views=views, **options), out)
+        else:
+            ax = None
+            for title, result in results.items():
+                ax = ll.plot.curve(result, ax, label=title, **options)
+            assert ax is not None
+            ll.plot.save(ax, out)

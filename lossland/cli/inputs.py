@@ -1,0 +1,179 @@
+"""The flags that say what to measure: a checkpoint and data, or a user's own function."""
+
+import importlib
+import math
+import runpy
+import sys
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from ..errors import LosslandError, LosslandWarning
+from ..files import check_writable
+
+
+@dataclass
+class Problem:
+    """What instruments take. `net` is known only for a checkpoint."""
+
+    loss: Any
+    params: Any
+    data: Any
+    state: Any = None
+    strata: Any = None
+    axes: Any = None
+    net: Any = None
+
+
+@dataclass(kw_only=True)
+class Inputs:
+    out: Path
+    """The result to write (.nc)."""
+    checkpoint: Path | None = None
+    """A lossland checkpoint, or a PyTorch ResNet's state dict."""
+    data: str | None = None
+    """`digits`, an .npz, CIFAR-10's binary archive, or IDX files."""
+    function: str | None = None
+    """Your own model instead: FILE.py:NAME or MODULE:NAME, which returns (loss, params, data)."""
+    model: str | None = None
+    """For a state dict: resnet56, resnet56_noshort or resnet56_option_a, at any depth."""
+    mean: tuple[float, ...] | None = None
+    """For a state dict: each channel's mean, in the units of the data."""
+    std: tuple[float, ...] | None = None
+    """For a state dict: each channel's deviation."""
+    split: Literal["train", "test"] = "train"
+    examples: int | None = None
+    """Use the first N examples."""
+    channels: Literal["first", "last"] | None = None
+    """Where the images' channel axis is, if their shape does not say."""
+    freeze: tuple[str, ...] = ()
+    """Parameters to hold still, as path patterns."""
+    batch_size: int | None = None
+    """Chosen from the model if not given."""
+    precision: Literal["highest", "high", "default"] = "highest"
+    """Of matrix products. `highest` is true float32; the others allow TF32 on a GPU."""
+    distributed: bool = False
+    """Join the other processes of a SLURM or MPI job."""
+    seed: int = 0
+    overwrite: bool = False
+    """Replace another run's file."""
+
+    def notes(self) -> dict[str, Any]:
+        """The flags, for the result's settings."""
+        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {"command": {name: value for name, value in given.items() if name not in ("out", "overwrite")}}
+
+    def problem(self) -> Problem:
+        check_writable(self.out, ".nc")
+        for source in (self.checkpoint, self.data):
+            if source and Path(source).resolve() == self.out.resolve():
+                raise LosslandError(f"--out names the input {source}")
+        if self.distributed:
+            import jax
+
+            try:
+                jax.distributed.initialize()
+            except ValueError as error:
+                raise LosslandError(f"--distributed found no job to join: {error}") from None
+        if self.function is None:
+            return self._from_checkpoint()
+        for flag in ("checkpoint", "data", "model", "mean", "std", "channels"):
+            if getattr(self, flag) is not None:
+                raise LosslandError(
+                    f"--function gives the model and the data, so --{flag} cannot be used with it"
+                )
+        if self.split != "train":
+            raise LosslandError("--function gives the data, so --split cannot be used with it")
+        return self._from_function(self.function)
+
+    def _from_checkpoint(self) -> Problem:
+        import lossland as ll
+
+        if self.checkpoint is None or self.data is None:
+            raise LosslandError("give --checkpoint and --data, or --function")
+        stored = ll.load_checkpoint(self.checkpoint, model=self.model, mean=self.mean, std=self.std)
+        split = getattr(ll.load_data(self.data, channels=self.channels), self.split)
+        if split is None:
+            raise LosslandError(f"{self.data} has no test split")
+        shape = tuple(stored.training.get("input_shape", split[0].shape[1:]))
+        if split[0].shape[1:] != shape:
+            raise LosslandError(
+                f"{self.data} has examples of shape {split[0].shape[1:]}; the model takes {shape}"
+            )
+        stored.loss.check_targets(split[1])
+        stored.loss.check_inputs(split[0])
+        if stored.optimiser:
+            message = (
+                f"{self.checkpoint} is unfinished: step {len(stored.losses)} of {stored.training['steps']}"
+            )
+            warnings.warn(message, LosslandWarning, stacklevel=1)
+        x, y = first_examples(split, self.examples)
+        return Problem(
+            stored.loss, stored.params, (x, y), stored.state, y if y.ndim == 1 else None, net=stored.net
+        )
+
+    def _from_function(self, name: str) -> Problem:
+        returned = _call(name)
+        names = [field.name for field in fields(Problem)][:-1]
+        if isinstance(returned, tuple | list) and len(returned) in (3, 4):
+            returned = dict(zip(names, returned, strict=False))
+        if not isinstance(returned, Mapping) or not set(names[:3]) <= set(returned) <= set(names):
+            raise LosslandError(f"{name} must return (loss, params, data), or a dict with keys among {names}")
+        problem = Problem(**returned)
+        if problem.strata is None and isinstance(problem.data, tuple | list) and len(problem.data) == 2:
+            labels: Any = problem.data[1]
+            problem.strata = (
+                labels if getattr(labels, "ndim", 0) == 1 and labels.dtype.kind in "iub" else None
+            )
+        if self.examples is not None and callable(problem.data):
+            raise LosslandError(f"--examples needs arrays, but {name} gives an iterator")
+        problem.data = first_examples(problem.data, self.examples)
+        problem.strata = None if problem.strata is None else problem.strata[: self.examples]
+        return problem
+
+
+def _call(name: str) -> Any:
+    """Errors inside the user's own code keep their traceback."""
+    source, _, attribute = name.rpartition(":")
+    if not source:
+        raise LosslandError(f"--function must be FILE.py:NAME or MODULE:NAME; got {name!r}")
+    if source.endswith(".py"):
+        if not Path(source).is_file():
+            raise LosslandError(f"{source}: no such file")
+        sys.path.insert(0, str(Path(source).resolve().parent))
+        names = runpy.run_path(source, run_name=Path(source).stem)
+    else:
+        sys.path.insert(0, str(Path.cwd()))
+        try:
+            names = vars(importlib.import_module(source))
+        except ModuleNotFoundError as error:
+            raise LosslandError(f"--function {name}: {error}") from None
+    if not callable(names.get(attribute)):
+        raise LosslandError(f"{source} has no function called {attribute!r}")
+    return names[attribute]()
+
+
+def first_examples(data: Any, count: int | None) -> Any:
+    from ..batches import length, take
+
+    if count is not None and not 1 <= count <= length(data):
+        raise LosslandError(f"--examples must be from 1 to the data's {length(data)}; got {count}")
+    return data if count is None else take(data, slice(count))
+
+
+def parse_range(flag: str, text: str) -> tuple[float, float, int]:
+    try:
+        start, stop, count = (
+            kind(part) for kind, part in zip((float, float, int), text.split(":"), strict=True)
+        )
+    except ValueError:
+        raise LosslandError(
+            f"--{flag} must be START:STOP:COUNT, as in --{flag}=-1:1:51; got {text!r}"
+        ) from None
+    if not math.isfinite(stop - start) or count < 1 or not (start == stop if count == 1 else start < stop):
+        raise LosslandError(
+            f"--{flag}={text} needs START < STOP and COUNT > 1, or START = STOP and COUNT = 1"
+        )
+    return start, stop, int(count)

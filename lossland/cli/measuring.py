@@ -1,0 +1,93 @@
+"""`lossland surface`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ..errors import LosslandError
+from ..files import check_new, check_writable
+from .inputs import Inputs, Problem, parse_range
+
+
+@dataclass(kw_only=True)
+class Surface(Inputs):
+    """Compute the loss along a line or over a plane. The same command continues an interrupted run."""
+
+    x: str = "-1:1:51"
+    """START:STOP:COUNT, written as --x=-1:1:51."""
+    y: str | None = None
+    """The second axis; without it the result is a curve."""
+    directions: Path | None = None
+    """A direction file of Li et al.'s code, instead of random directions."""
+    norm: Literal["filter", "layer", "weight", "none"] = "filter"
+    """How random directions are scaled."""
+    save_directions: Path | None = None
+    """Write a resnet's directions for Li et al.'s code (.h5)."""
+    rtol: float | None = None
+    """Sample examples until the standard error is at most atol + rtol*|loss|. Exact by default."""
+    atol: float | None = None
+
+    def __call__(self) -> None:
+        ranges = {
+            axis: parse_range(axis, text) for axis, text in [("x", self.x), ("y", self.y)] if text is not None
+        }
+        import jax
+        import numpy as np
+
+        import lossland as ll
+
+        from ..grids import check_grid_size
+        from ..sampling import check_tolerances
+
+        check_grid_size(*(count for *_, count in ranges.values()))
+        check_tolerances(self.rtol, self.atol)
+        problem = self.problem()
+        grid: dict[str, Any] = {axis: np.linspace(*numbers) for axis, numbers in ranges.items()}
+        directions = self._directions(problem, len(grid))
+        result = ll.surface(
+            problem.loss,
+            problem.params,
+            problem.data,
+            directions,
+            **grid,
+            state=problem.state,
+            batch_size=self.batch_size,
+            rtol=self.rtol,
+            atol=self.atol,
+            strata=problem.strata,
+            key=jax.random.key(self.seed),
+            out=self.out,
+            overwrite=self.overwrite,
+            precision=self.precision,
+            notes=self.notes(),
+        )
+        if self.save_directions and jax.process_index() == 0:
+            ll.save_directions(directions, self.save_directions, problem.net)
+        loss = result["loss"]
+        print(
+            f"wrote {self.out}: {loss.size} points, loss {loss.min():.4g} to {loss.max():.4g}, "
+            f"{result['examples'].mean():.0f} examples a point"
+        )
+
+    def _directions(self, problem: Problem, count: int) -> tuple[Any, ...]:
+        import jax
+
+        import lossland as ll
+
+        from ..formats.torch_names import parameter_names
+
+        if self.directions or self.save_directions:
+            parameter_names(problem.net)
+        if self.save_directions:
+            check_new(check_writable(self.save_directions, ".h5"), self.overwrite)
+        if self.directions is None:
+            key = jax.random.key(self.seed)
+            return ll.random_directions(
+                key, problem.params, count, norm=self.norm, axes=problem.axes, freeze=self.freeze
+            )
+        if self.freeze or self.norm != "filter":
+            raise LosslandError("--directions are used as they are, so --norm and --freeze cannot be given")
+        directions = ll.load_directions(self.directions, problem.net)
+        if len(directions) < count:
+            raise LosslandError(f"{self.directions} has no ydirection, which --y needs")
+        return directions[:count]

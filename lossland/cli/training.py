@@ -1,0 +1,80 @@
+"""`lossland train`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ..errors import LosslandError
+from ..files import check_writable
+from .inputs import first_examples
+
+
+@dataclass
+class Train:
+    """Train one of lossland's nets. The same command continues an interrupted run."""
+
+    model: str
+    """resnet20, resnet20_noshort, resnet20_option_a, resmlp32, resmlp32_noshort (any depth), or mlp-128-64."""
+    data: str
+    """`digits`, an .npz, CIFAR-10's binary archive, or IDX files."""
+    out: Path
+    """The checkpoint to write (.safetensors)."""
+    width: int | None = None
+    """Filters in a resnet's first stage (16), or units in a resmlp's layers (48)."""
+    loss: Literal["cross_entropy", "squared_error"] = "cross_entropy"
+    outputs: int | None = None
+    """By default one a class, or one a target column. Give 1 to regress on whole numbers."""
+    steps: int = 1500
+    batch_size: int = 128
+    learning_rate: float = 0.1
+    optimiser: Literal["sgd", "adam"] = "sgd"
+    weight_decay: float = 5e-4
+    schedule: Literal["cosine", "step", "constant"] = "cosine"
+    warmup: float = 0.0
+    """The share of steps over which the rate rises."""
+    clip: float = 1.0
+    """The largest gradient norm; 0 turns clipping off."""
+    augment: bool = False
+    """Random crops and flips."""
+    snapshots: int = 0
+    """How many states along the way to keep in the checkpoint."""
+    examples: int | None = None
+    """Use the first N training examples."""
+    channels: Literal["first", "last"] | None = None
+    """Where the images' channel axis is, if their shape does not say."""
+    seed: int = 0
+    overwrite: bool = False
+    """Replace another run's file."""
+
+    def __call__(self) -> None:
+        import jax
+
+        import lossland as ll
+
+        check_writable(self.out, ".safetensors")
+        shared = ("steps", "batch_size", "learning_rate", "optimiser", "weight_decay", "schedule", "warmup")
+        recipe = ll.Recipe(
+            **{name: getattr(self, name) for name in shared}, clip=self.clip or None, augment=self.augment
+        )
+        data = ll.load_data(self.data, channels=self.channels)
+        splits = {"train": first_examples(data.train, self.examples)} | (
+            {"test": data.test} if data.test else {}
+        )
+        x, y = splits["train"]
+        classes = max(2, *(int(labels.max()) + 1 for _, labels in splits.values())) if y.ndim == 1 else None
+        if classes and classes > max(len(data.train[1]), 1000) and self.outputs is None:
+            raise LosslandError(
+                f"labels go up to {classes - 1}; for a regression give --loss squared_error --outputs 1"
+            )
+        net = ll.nets.named(self.model, x.shape[1:], self.outputs or classes or y.shape[1], self.width)
+        loss = ll.Objective(net, self.loss).standardised(x)
+        for _, labels in splits.values():
+            loss.check_targets(labels)
+        key = jax.random.key(self.seed)
+        run = ll.train(
+            loss, (x, y), recipe, key, snapshots=self.snapshots, out=self.out, overwrite=self.overwrite
+        )
+        for name, split in splits.items():
+            scores = ll.evaluate(loss, run.params, split, state=run.state)
+            print(f"{name}: " + ", ".join(f"{metric} {value:.4g}" for metric, value in scores.items()))
+        print(f"wrote {self.out}")

@@ -1,0 +1,92 @@
+"""Curves: the loss along a line, gradient traces, and means with bands over seeds."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
+
+from ..errors import LosslandError
+from .scales import Scale, shared_scale, values_of
+from .sheets import axis_label, computed, value_label
+from .style import axes_or_new, literal
+
+
+def curve(
+    result: xr.Dataset,
+    ax: Axes | None = None,
+    *,
+    variable: str = "loss",
+    scale: Scale | None = None,
+    label: str | None = None,
+    **line: Any,
+) -> Axes:
+    """The loss along a line, with a band of two standard errors if it was sampled.
+
+    Crosses along the top mark NaN or infinite points.
+    """
+    values = values_of(result, variable)
+    long_dims = [dim for dim in values.dims if values.sizes[dim] > 1] or ["x"]
+    if len(long_dims) > 1:
+        raise LosslandError(f"a curve needs one direction; got {dict(values.sizes)}: use contour")
+    along = str(long_dims[0])
+    result = result.squeeze([dim for dim in values.dims if dim != along]).sortby(along)
+    done = computed(result, result[variable]).values
+    result, ax = result.isel({along: done}), axes_or_new(ax)
+    x, y = result[along].values, result[variable].values
+    line = {"marker": "." if len(x) < 30 or not done.all() else None} | line
+    (drawn,) = ax.plot(x, np.where(np.isfinite(y), y, np.nan), label=label and literal(label), **line)
+    if f"{variable}_stderr" in result:
+        error = 2 * result[f"{variable}_stderr"].values
+        ax.fill_between(x, y - error, y + error, color=drawn.get_color(), alpha=0.25, linewidth=0)
+    _mark_diverged(ax, x[~np.isfinite(y)], drawn.get_color())
+    if (scale or shared_scale([result], variable)).log:
+        ax.set_yscale("log")
+    if scale and scale.extend != "neither":
+        ax.set_ylim(scale.low, scale.high)
+    ax.set(xlabel=axis_label(result, along), ylabel=value_label(result, variable))
+    if not done.all():
+        ax.set_title(f"unfinished: {done.sum()} of {len(done)} points", loc="right", fontsize=9)
+    if label:
+        ax.legend(frameon=False, fontsize=9)
+    return ax
+
+
+def _mark_diverged(ax: Axes, x: np.ndarray, colour: Any) -> None:
+    if len(x):
+        top, label = ax.get_xaxis_transform(), f"NaN or infinite ({len(x)})"
+        ax.plot(x, np.full(len(x), 0.98), "x", color=colour, transform=top, label=label)
+        ax.legend(frameon=False, fontsize=8)
+
+
+def trace(xs: ArrayLike, gradients: ArrayLike, ax: Axes | None = None, **line: Any) -> Axes:
+    """A gradient over a grid of inputs."""
+    ax, xs, gradients = axes_or_new(ax), np.asarray(xs), np.asarray(gradients)
+    finite = np.isfinite(gradients)
+    (drawn,) = ax.plot(xs, np.where(finite, gradients, np.nan), **({"linewidth": 0.9} | line))
+    _mark_diverged(ax, xs[~finite], drawn.get_color())
+    ax.set(xlabel="input $x$", ylabel="$df/dx$")
+    ax.margins(x=0)
+    return ax
+
+
+def band(values: xr.DataArray, ax: Axes | None = None, *, over: str = "seed", **line: Any) -> Axes:
+    """The median over `over`, in a band from the 10th to the 90th percentile, along the one other dim.
+
+    Crosses along the top mark where a run is NaN or infinite; the band there is of the others.
+    """
+    ax, (along,) = axes_or_new(ax), set(values.dims) - {over}
+    x, runs = values[along].values, values.transpose(along, over).values
+    finite = np.isfinite(runs)
+    low, middle, high = np.transpose(
+        [
+            np.quantile(r[ok], (0.1, 0.5, 0.9)) if ok.any() else [np.nan] * 3
+            for r, ok in zip(runs, finite, strict=True)
+        ]
+    )
+    (drawn,) = ax.plot(x, middle, **({"marker": "o" if len(x) < 13 else None, "markersize": 3.5} | line))
+    ax.fill_between(x, low, high, color=drawn.get_color(), alpha=0.18, linewidth=0)
+    _mark_diverged(ax, x[~finite.all(1)], drawn.get_color())
+    ax.set_xlabel(literal(along).replace("_", " "))
+    return ax

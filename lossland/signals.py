@@ -1,0 +1,59 @@
+"""How structured a gradient is, as a signal over a grid of inputs. All of these work under jit and vmap."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from .errors import LosslandError
+
+# Variation below this many units in the last place is rounding, not signal.
+_ROUNDING_ULPS = 256
+
+
+def _unit_variation(signal: ArrayLike) -> Array:
+    """The centred signal, with norm 1 over the last axis. NaN if it is constant or not finite."""
+    signal = jnp.asarray(signal) * 1.0
+    if not signal.ndim or signal.shape[-1] < 2:
+        raise LosslandError(f"a signal needs two or more points on its last axis; got shape {signal.shape}")
+    # Scaled first, since the squares of exploding or vanishing gradients leave the range of a float.
+    centred = _scaled(signal, -1)
+    centred -= centred.mean(-1, keepdims=True)
+    varies = jnp.abs(centred).max(-1, keepdims=True) > _ROUNDING_ULPS * jnp.finfo(signal.dtype).eps
+    return jnp.where(varies, centred / jnp.linalg.norm(centred, axis=-1, keepdims=True), jnp.nan)
+
+
+def _scaled(values: Array, axis: int | None) -> Array:
+    return values / jnp.abs(values).max(axis, keepdims=True)
+
+
+def autocorrelation(signal: ArrayLike, max_lag: int) -> Array:
+    """`sum_t c[t] c[t+k] / sum_t c[t]^2` for k = 0..max_lag, where c is the signal less its mean.
+
+    It runs over the last axis. A signal that is constant, to within rounding, has none and gives NaN.
+    """
+    unit = _unit_variation(signal)
+    points = unit.shape[-1]
+    if not 0 <= max_lag < points:
+        raise LosslandError(f"max_lag must be from 0 to {points - 1}, for {points} points; got {max_lag}")
+    return jnp.fft.irfft(jnp.abs(jnp.fft.rfft(unit, 2 * points)) ** 2)[..., : max_lag + 1]
+
+
+def covariance(signals: ArrayLike, *, centred: bool = True) -> Array:
+    """The covariance (points, points) of signals (samples, points), such as one gradient a seed.
+
+    Centred, it subtracts each point's mean and divides by samples - 1; otherwise it is the mean product.
+    """
+    signals = jnp.asarray(signals) * 1.0
+    if signals.ndim != 2 or len(signals) < 1 + centred:
+        raise LosslandError(
+            f"covariance needs (samples, points), with two or more samples; got {signals.shape}"
+        )
+    signals = signals - signals.mean(0, keepdims=True) if centred else signals
+    return jnp.matmul(signals.T, signals, precision="highest") / (len(signals) - centred)
+
+
+def correlation(signals: ArrayLike, *, centred: bool = True) -> Array:
+    """`covariance`, scaled to ones on the diagonal."""
+    matrix = covariance(_scaled(jnp.asarray(signals) * 1.0, None), centred=centred)
+    deviation = jnp.sqrt(jnp.diag(matrix))
+    return matrix / jnp.outer(deviation, deviation)
