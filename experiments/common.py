@@ -1,27 +1,94 @@
 """What several experiments need."""
 
+import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 
 import lossland as ll
-from lossland.nets import Block, DeepMLP
+from lossland.nets import Block, ConvNet, DeepMLP
 
-SHORTCUTS: dict[str, Any] = {"plain": "none", "residual": "identity"}
+KINDS = ("plain", "residual")
 COLOURS = {"plain": ll.plot.PLAIN, "residual": ll.plot.RESIDUAL}
+CHANCE_LOSS = float(np.log(10))
+LI_MODELS = {"plain": "resnet56_noshort", "residual": "resnet56"}
+LI_PREPROCESSING: dict[str, Any] = {"mean": (125.3, 123.0, 113.9), "std": (63.0, 62.1, 66.7)}
+LI_RECIPE = ll.Recipe(steps=300 * 50_000 // 128, schedule="step", clip=None, augment=True)
+_read = cache(ll.load_data)
 
 
-def seeds(config: Any) -> range:
-    """The config's seeds. Different values of `seed` share none."""
-    return range(config.seed * config.seeds, (config.seed + 1) * config.seeds)
+@dataclass(frozen=True)
+class Study:
+    """Deep MLPs on the digits or, with `cifar`, conv nets on CIFAR-10.
+
+    `data` and `checkpoints` say where CIFAR-10 and Li et al.'s nets are, if they were not fetched.
+    """
+
+    seeds: int = 3
+    seed: int = 0
+    cifar: bool = False
+    data: Path | None = None
+    checkpoints: Path | None = None
+
+    @property
+    def seed_list(self) -> range:
+        """Different values of `seed` share no seed."""
+        return range(self.seed * self.seeds, (self.seed + 1) * self.seeds)
+
+    def load(self) -> Any:
+        return self.load_cifar() if self.cifar else _read("digits")
+
+    def load_cifar(self) -> Any:
+        data = _read(self.data or ll.fetched("cifar-10-binary.tar.gz"))
+        if data.train[0].shape[1:] != (32, 32, 3):
+            raise ll.LosslandError(f"--data must hold 32x32 colour images; got {data.train[0].shape[1:]}")
+        return data
+
+    def loss(self, kind: str, depth: int, width: int, **options: Any) -> ll.Objective:
+        """The loss of a "plain" or a "residual" net on standardised inputs."""
+        block = Block("none" if kind == "plain" else "projection", **options)
+        net = ConvNet(3, 10, depth, width, block) if self.cifar else DeepMLP(64, 10, depth, width, block)
+        return ll.Objective(net).standardised(self.load().train[0])
+
+    def li_net(self, kind: str) -> ll.Checkpoint:
+        name = LI_MODELS[kind]
+        if self.checkpoints is None:
+            path = ll.fetched(f"{name}.t7")
+        else:
+            files = [self.checkpoints / f"{name}{suffix}" for suffix in (".safetensors", ".t7")]
+            path = next(filter(Path.exists, files), files[0])
+        trained = ll.load_checkpoint(path, model=name, **LI_PREPROCESSING)
+        trained.loss.check_targets(self.load_cifar().train[1])
+        trained.loss.check_inputs(self.load_cifar().train[0])
+        return trained
 
 
-def digits_mlp(kind: str, depth: int, width: int, **block: Any) -> ll.Objective:
-    """The loss of a plain or residual DeepMLP on the standardised digits."""
-    net = DeepMLP(64, 10, depth, width, Block(shortcut=SHORTCUTS[kind], **block))
-    return ll.Objective(net).standardised(ll.load_data("digits").train[0])
+def subject(result: xr.Dataset) -> str:
+    return "conv nets on CIFAR-10" if ll.settings(result)["cifar"] else "MLPs on digits"
+
+
+def scores(run: ll.Checkpoint, split: Any, **depth: Any) -> tuple[jax.Array, jax.Array]:
+    """The mean loss and the error rate, in a form that `sweep` can trace."""
+
+    def outputs(x: jax.Array) -> jax.Array:
+        return run.net.apply(run.params, run.loss.prepare(x), run.state, **depth)
+
+    x, y = split
+    found = run.loss.score(outputs(x) if len(x) <= 2048 else jax.lax.map(outputs, x, batch_size=500), y)
+    return found["loss"].mean(), 1 - found["accuracy"].mean()
+
+
+def sweep_past_divergence(*arguments: Any, **options: Any) -> xr.Dataset:
+    """`sweep`, for a study whose figure shows the runs that diverge."""
+    with warnings.catch_warnings(action="ignore", category=ll.LosslandWarning):
+        return ll.sweep(*arguments, **options)
 
 
 def stack(dim: str, labels: Iterable[Any], make: Callable[[Any], xr.Dataset]) -> xr.Dataset:
@@ -33,11 +100,46 @@ def stack(dim: str, labels: Iterable[Any], make: Callable[[Any], xr.Dataset]) ->
     )
 
 
-def gap(values: xr.DataArray, first: str = "residual", second: str = "plain") -> xr.DataArray:
-    """The difference between two nets, seed by seed."""
-    return values.sel(net=first) - values.sel(net=second)
+def gap(
+    values: xr.DataArray, first: str = "residual", second: str = "plain", dim: str = "net"
+) -> xr.DataArray:
+    """The first less the second, seed by seed."""
+    return values.sel({dim: first}) - values.sel({dim: second})
 
 
-def square(points: int, radius: float = 1.0) -> dict[str, Any]:
-    """The x= and y= of a square grid."""
-    return dict.fromkeys("xy", np.linspace(-radius, radius, points))
+def square(points: int) -> dict[str, Any]:
+    """The x= and y= of a square grid on [-1, 1]."""
+    return dict.fromkeys("xy", np.linspace(-1, 1, points))
+
+
+def bands(values: xr.DataArray, ax: Axes, dim: str = "net", legend: bool = True, **settings: Any) -> None:
+    """A band over seeds for each label of `dim`. `settings` go to `ax.set`."""
+    for index, label in enumerate(values[dim].values):
+        colour = COLOURS.get(label, ll.plot.COLOURS[index])
+        ll.plot.band(values.sel({dim: label}), ax, label=str(label).replace("_", " "), color=colour)
+    ax.set(**settings)
+    if legend:
+        ax.legend(frameon=False, fontsize=8)
+
+
+def dots(values: xr.DataArray, ax: Axes, dim: str, **settings: Any) -> None:
+    """A row for each label of `dim`, with a dot for each seed and a bar at their mean."""
+    labels = values[dim].values
+    for row, label in enumerate(labels):
+        one, colour = values.sel({dim: label}).values, COLOURS.get(label, ll.plot.COLOURS[row])
+        ax.plot(one, row + np.linspace(-0.15, 0.15, len(one)), "o", color=colour, markersize=4, clip_on=False)
+        ax.plot([one.mean()] * 2, [row - 0.3, row + 0.3], color="0.2", linewidth=1)
+    ax.set_yticks(range(len(labels)), [str(label).replace("_", " ") for label in labels])
+    ax.set(ylim=(len(labels) - 0.5, -0.5), **settings)
+
+
+def log_ticks(ax: Axes, values: Iterable[Any]) -> None:
+    """A log x axis, marked at just these values."""
+    values = np.asarray(values)
+    ax.set_xscale("log")
+    ax.set_xticks(values, [f"{value:g}" for value in values])
+    ax.set_xticks([], minor=True)
+
+
+def over_seeds(result: xr.Dataset) -> str:
+    return f"lines: medians of {result.sizes['seed']} seeds; bands: 10th to 90th percentile"

@@ -12,8 +12,8 @@ import numpy as np
 
 SURE_PER_STRATUM = 4
 _RIDGE = 1e-9
-# The error allows for one example so extreme that only one sample in five would have met it.
-_MISSED_RARITY = 5
+# The error allows for one example so extreme that only one sample in eight would have met it.
+_MISSED_RARITY = 8
 
 
 class Estimate(NamedTuple):

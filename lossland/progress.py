@@ -14,7 +14,9 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 @contextmanager
-def progress_bar(label: str, total: int, done: int = 0, show: bool = True) -> Iterator[Callable[[int], None]]:
+def progress_bar(
+    label: str, total: int | None, done: int = 0, show: bool = True
+) -> Iterator[Callable[[int], None]]:
     """Gives the function that reports how many more steps are done."""
     show = show and threading.current_thread() is threading.main_thread()
     console = Console(stderr=True)
@@ -32,8 +34,11 @@ def progress_bar(label: str, total: int, done: int = 0, show: bool = True) -> It
         now = time.monotonic()
         if show and not live and fresh and now - last_line > _SECONDS_BETWEEN_LINES:
             last_line = now
-            left = timedelta(seconds=round((now - started) * (total - done - fresh) / fresh))
-            console.print(f"{label}: {done + fresh}/{total}, about {left} left", markup=False)
+            line = f"{label}: {done + fresh}"
+            if total is not None:
+                left = timedelta(seconds=round((now - started) * (total - done - fresh) / fresh))
+                line += f"/{total}, about {left} left"
+            console.print(line, markup=False)
 
     if live:
         bar.start()

@@ -25,8 +25,8 @@ _PILOT_WITHOUT_ANCHORS = 4096
 _CONTROLS, _CONTROL_REACH = 8, 2.0
 _GUIDES, _GUIDE_REACH = 4, 1.0
 _SAVED_BY_AN_ANCHOR = 0.7
-# A sample misses all of the largest 3N/n values with a chance of e^-3.
-_MISSABLE = 3
+# Of the largest 8N/n values, a sample of n often sees too few to judge their variance.
+_MISSABLE = 8
 
 
 class Sample(NamedTuple):
@@ -131,7 +131,7 @@ class Sampler:
         return losses[:, spread > 0] / spread[spread > 0], weights
 
     def _tail_variance(self, origin: np.ndarray, seen: np.ndarray, drawn: np.ndarray) -> float:
-        """The variance held, at the origin, by values so rare that this sample could have missed them all."""
+        """The variance held, at the origin, by values so rare that this sample may have seen too few."""
         residuals = origin - stratum_means(origin[:, None], self.strata)[self.strata, 0]
         rare = max(1, _MISSABLE * self.size // len(drawn))
         here, there = np.median(np.abs(seen)), np.median(np.abs(origin[drawn]))

@@ -121,8 +121,7 @@ class _Exact:
         return np.asarray(self.evaluator.means(weights, batch), float)
 
     def _shared_mean(self, point: int) -> np.ndarray:
-        placed = {device: self.mover(point, device) for device in self.workers.devices}
-        return self.evaluator.shared_mean(self.evaluator.means, placed)
+        return self.evaluator.shared_mean(self.evaluator.means, self.mover.everywhere(point))
 
     def check_same_loss(self, stored: xr.Dataset, path: FilePath) -> None:
         """No hash can tell whether a function has changed, so stored values are computed again."""
