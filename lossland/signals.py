@@ -1,5 +1,6 @@
 """How structured a gradient is, as a signal over a grid of inputs. All of these work under jit and vmap."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -57,3 +58,29 @@ def correlation(signals: ArrayLike, *, centred: bool = True) -> Array:
     matrix = covariance(_scaled(jnp.asarray(signals) * 1.0, None), centred=centred)
     deviation = jnp.sqrt(jnp.diag(matrix))
     return matrix / jnp.outer(deviation, deviation)
+
+
+def power_spectrum(signal: ArrayLike) -> Array:
+    """The centred signal's share of power at 0, 1, ..., points // 2 cycles over the last axis; it sums to 1.
+
+    White noise is flat, and brown noise falls as the square of the frequency.
+    """
+    unit = _unit_variation(signal)
+    points, power = unit.shape[-1], jnp.abs(jnp.fft.rfft(unit)) ** 2
+    # Every frequency but the two ends also stands for its mirror image.
+    return power.at[..., 1 : (points + 1) // 2].multiply(2) / points
+
+
+def effective_rank(gradients: ArrayLike) -> Array:
+    """`tr(D^T D) / |D|_2^2` for the matrix D with one flattened gradient a row: 1 if all are parallel."""
+    matrix = jnp.asarray(gradients) * 1.0
+    matrix = _scaled(matrix.reshape(len(matrix), -1), None)
+    matrix = matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
+    gram = jnp.matmul(matrix, matrix.T, precision="highest")
+    return jnp.trace(gram) / jnp.linalg.eigvalsh(jnp.nan_to_num(gram))[-1]
+
+
+def relative_effective_rank(gradients: ArrayLike, key: Array) -> Array:
+    """`effective_rank` over its mean for eight Gaussian matrices of that shape: near 1 for white noise."""
+    noise = jax.random.normal(key, (8, *jnp.shape(gradients)))
+    return effective_rank(gradients) / jax.lax.map(effective_rank, noise).mean()

@@ -28,10 +28,10 @@ SMALL_BRANCH_GAIN = 0.01
 
 
 class BlockTrace(NamedTuple):
-    """What happened inside one block. `sums` went into its first activation."""
+    """What happened inside one block. `sums` went into its two activations."""
 
     input: Array
-    sums: Array
+    sums: list[Array]
     branch: Array
     shortcut: Array
     output: Array
@@ -108,8 +108,8 @@ class Block:
 
     def apply_steps(
         self, steps: str, params: Layers, state: Layers, z: Array, mode: Mode, stride: int = 1, done: str = ""
-    ) -> tuple[Array, Layers, Array]:
-        """The output, the statistics used and the first activation's input, for the steps after `done`."""
+    ) -> tuple[Array, Layers, list[Array]]:
+        """The output, the statistics used and each activation's input, for the steps after `done`."""
         used, sums = {}, []
         for position, step in enumerate(steps):
             count = (done + steps[: position + 1]).count(step)
@@ -121,7 +121,7 @@ class Block:
             else:
                 sums.append(z)
                 z = ACTIVATIONS[self.activation](z)
-        return z, used, sums[0] if sums else z
+        return z, used, sums
 
     def init_block(
         self, key: Array, fan_in: int, fan_out: int, *, window: int = 0, stride: int = 1, blocks: int = 1
@@ -168,10 +168,12 @@ class Block:
         shortcut = jnp.zeros_like(branch) if self.shortcut == "none" else carried
         if route is not None:
             shortcut, branch = _scale_gradient(shortcut, route[0]), _scale_gradient(branch, route[1])
-        output, used_after, _ = self.apply_steps(after, params, state, shortcut + branch, mode, done=before)
+        output, used_after, last = self.apply_steps(
+            after, params, state, shortcut + branch, mode, done=before
+        )
         if keep is not None:
             output = jnp.where(keep, output, carried)
-        return BlockTrace(z, sums, branch, shortcut, output), used | used_after
+        return BlockTrace(z, sums + last, branch, shortcut, output), used | used_after
 
 
 def _subsample_and_pad(z: Array, stride: int, width: int) -> Array:

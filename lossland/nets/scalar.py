@@ -34,6 +34,11 @@ class ScalarNet:
     def __post_init__(self) -> None:
         check_at_least(1, depth=self.depth, width=self.width, outputs=self.outputs)
         check_choice("norm", self.norm, ("none", "centre", "batch"))
+        if self.looks_linear and self.norm == "batch":
+            # All units of a linear scalar net carry one signal, and rescaling them blows up rounding errors.
+            raise LosslandError(
+                'a looks-linear ScalarNet is unstable under batch norm; use "centre" or "none"'
+            )
 
     def init(self, key: Array) -> tuple[dict[str, Any], None]:
         """Parameters, and no state. A shallower net from the same key has the same first layers."""

@@ -1,0 +1,100 @@
+"""How close the input gradients of a batch of real images are to white noise, against depth."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import xarray as xr
+from matplotlib.figure import Figure
+
+import lossland as ll
+
+from .common import KINDS, Study, bands, dots, gap, log_ticks, over_seeds, subject
+from .runner import main
+
+NETS = {"plain": ("plain", 1.0), "residual": ("residual", 1.0), "scaled residual": ("residual", 0.1)}
+
+
+@dataclass(frozen=True)
+class Config(Study):
+    depths: tuple[int, ...] = (2, 4, 8, 14, 26, 50)
+    width: int = 128
+    images: int = 256
+    seeds: int = 10
+
+
+PRESETS = {
+    "smoke": Config(depths=(4,), width=16, images=16, seeds=2),
+    "default": Config(),
+    "paper": Config(depths=(8, 14, 20, 32, 50), width=16, seeds=30, cifar=True),
+}
+
+
+def run(config: Config) -> xr.Dataset:
+    def whiteness(loss: ll.Objective, params: Any, state: Any, data: Any, key: jax.Array) -> jax.Array:
+        """The relative effective rank of each image's gradient of its own loss."""
+        chosen = jax.random.choice(key, len(data[1]), (config.images,), replace=False)
+        x, y = jnp.asarray(data[0])[chosen].astype(float), jnp.asarray(data[1])[chosen]
+        state = loss.calibrate(params, (x, y)) if state is None else state
+        # With the statistics fixed, an image enters only its own term of the sum.
+        return ll.relative_effective_rank(
+            jax.grad(lambda x: loss(params, (x, y), state)["loss"].sum())(x), key
+        )
+
+    def at_start(net: str, depth: int, seed: jax.Array) -> jax.Array:
+        loss = config.loss(NETS[net][0], depth, config.width, scale=NETS[net][1], placement="preactivation")
+        weights_key, batch_key = jax.random.split(jax.random.key(seed))
+        return whiteness(loss, loss.net.init(weights_key)[0], None, config.load().train, batch_key)
+
+    axes = {"net": NETS, "depth": config.depths, "seed": config.seed_list}
+    result = ll.sweep(at_start, axes, static=["depth"]).rename(value="at_start")  # type: ignore[arg-type]
+    if config.checkpoints or config.cifar:
+        data, compiled = config.load_cifar().train, jax.jit(whiteness, static_argnums=0)
+        ranks = [
+            [
+                compiled(net.loss, net.params, net.state, data, jax.random.key(seed))
+                for seed in config.seed_list
+            ]
+            for net in map(config.li_net, KINDS)
+        ]
+        result["trained"] = xr.DataArray(ranks, {"li_net": list(KINDS), "seed": result.seed})
+    return result
+
+
+def claims(result: xr.Dataset) -> list[ll.Claim]:
+    deepest, plain = result.at_start.isel(depth=-1), result.at_start.sel(net="plain")
+    found = [
+        ll.claims.above("plain net's relative rank, deepest less shallowest", plain[-1] - plain[0], 0),
+        ll.claims.below("at the greatest depth, residual less plain", gap(deepest), 0),
+        ll.claims.below(
+            "the same, scaled residual less residual", gap(deepest, "scaled residual", "residual"), 0
+        ),
+    ]
+    if "trained" in result:
+        found.append(
+            ll.claims.below(
+                "Li et al.'s trained pair, residual less plain", gap(result.trained, dim="li_net"), 0
+            )
+        )
+    return found
+
+
+def plot(result: xr.Dataset) -> Figure:
+    figure, (axes,) = ll.plot.panels(1, 1 + ("trained" in result), (5.4, 4), squeeze=False)
+    label = "relative effective rank (white noise: 1)"
+    bands(result.at_start, axes[0], ylabel=label, ylim=(0, None))
+    log_ticks(axes[0], result.depth)
+    if "trained" in result:
+        dots(result.trained, axes[1], "li_net", xlabel=label, xlim=(0, 1.1 * result.trained.max()))
+    ll.plot.letter(
+        axes, [f"{subject(result)}, at initialisation", "trained ResNet-56s on CIFAR-10, a dot a batch"]
+    )
+    figure.suptitle(
+        f"Input gradients of {ll.settings(result)['images']} images\n({over_seeds(result)})", fontsize=10
+    )
+    return figure
+
+
+if __name__ == "__main__":
+    main(__file__)

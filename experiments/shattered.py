@@ -1,0 +1,246 @@
+"""Balduzzi et al. 2017: the derivative of a deep plain net is white noise, and shortcuts slow its shattering."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+
+import lossland as ll
+from lossland.nets import ScalarNet
+
+from .common import COLOURS, Study, bands, gap, over_seeds, stack
+from .runner import main
+
+MAX_LAG = 15
+SHOWN_UNITS = 100
+# Name: the ScalarNet's options.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "residual": {"residual": True, "norm": "batch"},
+    "scaled residual": {"residual": True, "norm": "batch", "scale": 0.1},
+    "plain, batch norm": {"norm": "batch"},
+    "plain, no norm": {"norm": "none"},
+}
+# Name: the ScalarNet's options, for nets that the infinite-width recursion describes.
+SOLVED: dict[str, dict[str, Any]] = {"plain": {}, "residual": {"residual": True}}
+
+
+@dataclass(frozen=True)
+class Config(Study):
+    width: int = 200
+    points: int = 256
+    plain_depth: int = 24
+    residual_depth: int = 50
+    theory_depth: int = 10
+    theory_nets: int = 1000
+    seeds: int = 100
+
+
+PRESETS = {
+    "smoke": Config(
+        width=32, points=32, plain_depth=4, residual_depth=6, theory_depth=3, theory_nets=20, seeds=4
+    ),
+    "default": Config(),
+    "paper": Config(seeds=400, theory_nets=4000),
+}
+
+
+def run(config: Config) -> xr.Dataset:
+    xs, depths = np.linspace(-2, 2, config.points), np.arange(1, config.residual_depth + 1)
+
+    def measure(net: str, seed: jax.Array) -> dict[str, jax.Array]:
+        model = ScalarNet(config.residual_depth, config.width, **FAMILIES[net])
+        params, _ = model.init(jax.random.key(seed))
+        slopes, units = model.gradients_by_depth(params, xs)[..., 0], ll.nets.activity(model, params, xs)
+        pattern = model.forward(params, xs)[1][config.plain_depth - 1, :, :SHOWN_UNITS] > 0
+        lags = ll.autocorrelation(slopes, MAX_LAG)
+        return {
+            "slope": slopes,
+            "lags": lags,
+            "coactive": units["coactive"],
+            "dead": units["dead"],
+            "pattern": pattern,
+        }
+
+    dims = {
+        "slope": ["depth", "x"],
+        "lags": ["depth", "lag"],
+        "coactive": ["depth"],
+        "dead": ["depth"],
+        "pattern": ["x", "unit"],
+    }
+    coords = {"depth": depths, "x": xs, "lag": np.arange(MAX_LAG + 1)}
+    nets = ll.sweep(measure, {"net": FAMILIES, "seed": config.seed_list}, dims=dims, coords=coords)
+    white = np.random.default_rng(config.seed).normal(size=(config.seeds, config.points))
+    signals = np.array(
+        [
+            nets.slope.sel(net="plain", depth=1),
+            nets.slope.sel(net="plain", depth=config.plain_depth),
+            nets.slope.sel(net="residual", depth=config.residual_depth),
+            white.cumsum(1) / config.points**0.5,
+            white,
+        ],
+        np.float32,
+    )
+    names = [
+        "1 hidden layer",
+        f"plain, {config.plain_depth} layers",
+        f"residual, {config.residual_depth} layers",
+    ]
+    # Averaged over the pairs of points that lie half the grid apart.
+    far = nets.slope.sel(net=["residual", "scaled residual"]).transpose("net", "depth", ...).values
+    far_apart = [
+        [np.diagonal(ll.correlation(s, centred=False), config.points // 2).mean() for s in one] for one in far
+    ]
+    return (
+        nets[["lags", "coactive", "dead"]]
+        .assign(
+            pattern=nets.pattern.isel(seed=0, drop=True),
+            trace=xr.DataArray(signals[:, 0], {"signal": [*names, "brown noise", "white noise"], "x": xs}),
+            correlation=(
+                ("signal", "x", "x2"),
+                np.array([ll.correlation(s, centred=False) for s in signals]),
+            ),
+            far_apart=xr.DataArray(far_apart, {"bn_net": ["residual", "scaled residual"], "depth": depths}),
+        )
+        .merge(stack("solved", SOLVED, partial(_against_theory, config, xs)))
+    )
+
+
+def _against_theory(config: Config, xs: np.ndarray, name: str) -> xr.Dataset:
+    """Uncentred correlations among every eighth input, pooled over nets and their output units."""
+    net = ScalarNet(config.theory_depth, config.width, outputs=config.width, **SOLVED[name])
+
+    def moments(seed: jax.Array) -> jax.Array:
+        slopes = net.gradients_by_depth(
+            net.init(jax.random.fold_in(jax.random.key(config.seed), seed))[0], xs
+        )[:, ::8]
+        return slopes @ slopes.transpose(0, 2, 1)
+
+    pooled = ll.sweep(moments, {"seed": range(config.theory_nets)}).value.values.mean(0, dtype=float)
+    deviations = np.sqrt(np.diagonal(pooled, axis1=1, axis2=2))
+    theory = ll.theory.infinite_width_correlation(xs, net.depth, **SOLVED[name])[:, ::8, ::8]
+    coords = {"layers": np.arange(1, net.depth + 1), "a": xs[::8], "b": xs[::8]}
+    measured = pooled / deviations[:, None] / deviations[:, :, None]
+    return xr.Dataset({"measured": (tuple(coords), measured), "theory": (tuple(coords), theory)}, coords)
+
+
+def claims(result: xr.Dataset) -> list[ll.Claim]:
+    config, lag_1 = ll.settings(result), result.lags.sel(lag=1)
+    plain, deep = lag_1.sel(depth=config["plain_depth"]), lag_1.sel(depth=config["residual_depth"])
+    units = result.sel(depth=config["plain_depth"])
+    misses = np.abs(result.measured - result.theory).max(["layers", "a", "b"])
+    return [
+        ll.claims.above("lag-1 autocorrelation, 1 hidden layer", lag_1.sel(net="plain", depth=1), 0.9),
+        ll.claims.near("the same, deep plain net: white noise", plain.sel(net="plain"), 0, 0.1),
+        ll.claims.above("the same, deeper residual net", deep.sel(net="residual"), 0.5),
+        ll.claims.above("what scaling its branches by 0.1 adds", gap(deep, "scaled residual", "residual"), 0),
+        ll.claims.near(
+            "co-active share with batch norm", units.coactive.sel(net="plain, batch norm"), 0.25, 0.05
+        ),
+        ll.claims.above("dead share without normalisation", units.dead.sel(net="plain, no norm"), 0.25),
+        ll.claims.always("largest miss of the infinite-width recursion", misses, most=0.05),
+    ]
+
+
+def plot(result: xr.Dataset) -> Figure:
+    figure, axes = ll.plot.panels(4, 5, (3.2, 2.9))
+    colours = ["0.2", COLOURS["plain"], COLOURS["residual"], "0.5", "0.5"]
+    for column, signal in enumerate(result.signal.values):
+        ax = ll.plot.trace(result.x, result.trace.sel(signal=signal), axes[0, column], color=colours[column])
+        ax.set_ylabel("noise" if column > 2 else ax.get_ylabel())
+        matrix = result.correlation.sel(signal=signal)
+        image = axes[1, column].imshow(
+            matrix, "RdBu_r", vmin=-1, vmax=1, origin="lower", extent=(-2, 2, -2, 2)
+        )
+        axes[1, column].set(xlabel="input $x$", ylabel="input $x'$")
+    figure.colorbar(image, ax=axes[1, -1], label="correlation over seeds")
+    _plot_lags_and_units(result, axes[2])
+    _plot_theory(result, axes[3])
+    titles = [*result.signal.values, *["normalised covariance"] * 5]
+    titles += ["plain (centred)", "residual (batch norm)", "the same, branches × 0.1"]
+    titles += [
+        f"active units (dark), layer {ll.settings(result)['plain_depth']},\nplain, {how}"
+        for how in ("batch norm", "no norm")
+    ]
+    titles += [
+        "co-activation, plain nets",
+        "plain (centred)",
+        "residual (centred)",
+        "$x$ and $x + 2$, centred nets",
+    ]
+    ll.plot.letter(axes.flat, [*titles, "$x$ and $x + 2$, batch norm"])
+    figure.suptitle(
+        f"Gradients of scalar ReLU nets of width {ll.settings(result)['width']} at initialisation ({over_seeds(result)})"
+    )
+    return figure
+
+
+def _plot_lags_and_units(result: xr.Dataset, axes: Any) -> None:
+    depths = [depth for depth in (1, 2, 4, 10, 24, 50) if depth in result.depth]
+    for ax, net in zip(axes, list(FAMILIES)[:3], strict=False):
+        for depth, colour in zip(depths, colormaps["viridis"](np.linspace(0, 0.9, len(depths))), strict=True):
+            ll.plot.band(result.lags.sel(net=net, depth=depth), ax, color=colour, label=str(depth))
+        ax.set(ylim=(-0.25, 1.02), ylabel="autocorrelation of $df/dx$")
+    axes[2].legend(
+        title="depth", ncols=3, fontsize=8, title_fontsize=8, frameon=False, loc="lower left", columnspacing=1
+    )
+    for ax, net in zip(axes[3:], list(FAMILIES)[3:], strict=True):
+        pattern = result.pattern.sel(net=net).T
+        ax.imshow(pattern, "Greys", aspect="auto", interpolation="none", extent=(-2, 2, len(pattern), 0))
+        ax.set(xlabel="input $x$", ylabel="unit")
+
+
+def _plot_theory(result: xr.Dataset, axes: Any) -> None:
+    bands(
+        result.coactive.sel(net=list(FAMILIES)[3:]),
+        axes[0],
+        ylabel="share of co-active units",
+        ylim=(0.15, 0.55),
+    )
+    middle = result.isel(a=result.sizes["a"] // 2)
+    shown = np.unique([1, result.sizes["layers"] // 2, result.sizes["layers"]])
+    for ax, name in zip(axes[1:3], SOLVED, strict=True):
+        for depth, colour in zip(shown, colormaps["viridis"](np.linspace(0, 0.75, len(shown))), strict=True):
+            one = middle.sel(solved=name, layers=depth)
+            ax.plot(one.b, one.measured, "o", color=colour, markersize=3, label=f"depth {depth}")
+            ax.plot(one.b, one.theory, color=colour, linewidth=1)
+        ax.set(
+            xlabel="$x'$ (dots: measured; lines: infinite width)",
+            ylabel="correlation with $x \\approx 0$",
+            ylim=(-0.3, 1.05),
+        )
+        measured, theory = (
+            np.diagonal(result[v].sel(solved=name), result.sizes["a"] // 2, 1, 2).mean(1)
+            for v in ("measured", "theory")
+        )
+        axes[3].plot(result.layers, measured, "o", color=COLOURS[name], markersize=4, label=name)
+        axes[3].plot(result.layers, theory, color=COLOURS[name], linewidth=1)
+        axes[3].plot(
+            result.layers,
+            [ll.theory.paper_correlation(d, name) for d in result.layers.values],
+            ":",
+            color=COLOURS[name],
+        )  # type: ignore[arg-type]
+    for net, colour in zip(result.bn_net.values, ll.plot.COLOURS[1:], strict=False):
+        formula = [
+            ll.theory.paper_correlation(d, "residual_bn", FAMILIES[net].get("scale", 1))
+            for d in result.depth.values
+        ]
+        axes[4].plot(
+            result.depth, result.far_apart.sel(bn_net=net), "o", color=colour, markersize=2.5, label=net
+        )
+        axes[4].plot(result.depth, formula, ":", color=colour)
+    for ax in axes[3:]:
+        ax.set(xlabel="depth (dotted: the paper's formula)", ylabel="correlation")
+    for ax in (axes[2], *axes[3:]):
+        ax.legend(frameon=False, fontsize=8)
+
+
+if __name__ == "__main__":
+    main(__file__)
