@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..errors import LosslandError, check_at_least, check_choice
-from .block import PLACEMENTS, Block, BlockTrace, Layers
+from .block import PLACEMENTS, Block, Layers
 from .layers import ACTIVATIONS, Activation, Mode, init_layer
 from .mlp import as_vectors, check_output_activation
 
@@ -126,7 +126,7 @@ class DeepMLP(BlockNet):
     outputs: int
     depth: int
     width: int = 48
-    block: Block = Block()  # noqa: RUF009
+    block: Block = Block()
     output_activation: Activation = "linear"
 
     def __post_init__(self) -> None:
@@ -184,7 +184,7 @@ class ConvNet(BlockNet):
     outputs: int
     depth: int
     width: int = 16
-    block: Block = Block()  # noqa: RUF009
+    block: Block = Block()
     output_activation: Activation = "linear"
 
     def __post_init__(self) -> None:

@@ -1,0 +1,101 @@
+"""One unit cannot fit XOR, nor can a linear stack; two hidden non-linear units can."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+import lossland as ll
+from lossland.nets import MLP
+
+from .common import Study, scores
+from .runner import main
+
+CORNERS, LABELS = np.array([[0.0, 0], [0, 1], [1, 0], [1, 1]]), np.array([0, 1, 1, 0])
+NETS = {
+    "one unit": MLP((2, 1)),
+    "linear 2-2-1": MLP((2, 2, 1), "linear"),
+    "tanh 2-2-1": MLP((2, 2, 1), "tanh"),
+}
+
+
+@dataclass(frozen=True)
+class Config(Study):
+    recipe: ll.Recipe = ll.Recipe(steps=2000, optimiser="adam", learning_rate=0.05, weight_decay=1e-4)
+    seeds: int = 40
+
+
+PRESETS = {
+    "smoke": Config(recipe=ll.Recipe(steps=10), seeds=2),
+    "default": Config(),
+    "paper": Config(seeds=1000),
+}
+
+
+def run(config: Config) -> xr.Dataset:
+    axis = np.linspace(-0.5, 1.5, 61)
+    plane = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
+
+    def fit(net: str, seed: jax.Array) -> dict[str, Any]:
+        trained = ll.train(ll.Objective(NETS[net]), (CORNERS, LABELS), config.recipe, jax.random.key(seed))
+        loss, error = scores(trained, (CORNERS, LABELS))
+        first = trained.params[0]
+        return {
+            "loss": loss,
+            "error": error,
+            "chance": jax.nn.sigmoid(trained.net.apply(trained.params, plane)).reshape(len(axis), -1),
+            "lines": jnp.resize(jnp.column_stack([first.bias, first.weight.T]), (2, 3)),
+        }
+
+    dims = {"chance": ["x2", "x1"], "lines": ["unit", "coefficient"]}
+    result = ll.sweep(
+        fit, {"net": NETS, "seed": config.seed_list}, dims=dims, coords={"x1": axis, "x2": axis}
+    )
+    return result.assign(result[["chance", "lines"]].isel(seed=result.loss.argmin("seed")).drop_vars("seed"))
+
+
+def claims(result: xr.Dataset) -> list[ll.Claim]:
+    return [
+        ll.claims.always("error of one unit", result.error.sel(net="one unit"), least=0.25),
+        ll.claims.always("error of a linear stack", result.error.sel(net="linear 2-2-1"), least=0.25),
+        ll.claims.above(
+            "share of seeds in which tanh 2-2-1 fits XOR", result.error.sel(net="tanh 2-2-1") == 0, 0.25
+        ),
+    ]
+
+
+def plot(result: xr.Dataset) -> Figure:
+    figure, axes = ll.plot.panels(1, 3, (3.9, 4))
+    for ax, net in zip(axes, NETS, strict=True):
+        one = result.sel(net=net)
+        image = ax.pcolormesh(
+            one.x1, one.x2, one.chance, cmap="PuOr_r", vmin=0, vmax=1, shading="gouraud", rasterized=True
+        )
+        for bias, *weights in one.lines.values[: 2 * (net != "one unit")]:
+            sums = bias + weights[0] * one.x1.values + weights[1] * one.x2.values[:, None]
+            ax.contour(one.x1, one.x2, sums, [0], colors="black", linestyles="--", linewidths=1.2)
+        ax.scatter(*CORNERS.T, 260, "white", edgecolors="black", zorder=3)
+        for corner, label in zip(CORNERS, LABELS, strict=True):
+            ax.text(*corner, label, ha="center", va="center", zorder=4)
+        ax.set(xlabel="$x_1$", ylabel="$x_2$", xticks=[0, 1], yticks=[0, 1], aspect="equal")
+    figure.colorbar(image, ax=axes, label="probability of class 1", shrink=0.75)
+    fits = (result.error == 0).sum("seed").values
+    ll.plot.letter(
+        axes,
+        [
+            f"{net}: fits in {count} of {result.sizes['seed']} seeds"
+            for net, count in zip(NETS, fits, strict=True)
+        ],
+    )
+    figure.suptitle(
+        "XOR: each net's run with the lowest loss (dashed: where a hidden unit's sum is zero)", fontsize=11
+    )
+    return figure
+
+
+if __name__ == "__main__":
+    main(__file__)

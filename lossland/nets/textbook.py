@@ -1,0 +1,127 @@
+"""Nets as a course writes them: a table of layers, one matrix a layer, and the collapse of a linear stack."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..errors import LosslandError
+from .block import PLACEMENTS
+from .catalogue import Net
+from .deep import DeepMLP
+from .layers import Activation, Affine, Conv, Dense
+from .mlp import MLP
+from .scalar import ScalarNet
+
+
+class LayerRow(NamedTuple):
+    """A normalisation's scales count as weights, and its shifts as biases."""
+
+    name: str
+    kind: str
+    shape: tuple[int, ...]
+    weights: int
+    biases: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A net's layers in forward order, each projection after its block. Print it for a table."""
+
+    layers: tuple[LayerRow, ...]
+
+    @property
+    def weights(self) -> int:
+        return sum(layer.weights for layer in self.layers)
+
+    @property
+    def biases(self) -> int:
+        return sum(layer.biases for layer in self.layers)
+
+    @property
+    def parameters(self) -> int:
+        return self.weights + self.biases
+
+    def __str__(self) -> str:
+        rows = [("layer", "kind", "shape", "weights", "biases")]
+        rows += [(a, b, " x ".join(map(str, shape)), f"{w:,}", f"{n:,}") for a, b, shape, w, n in self.layers]
+        rows += [("total", "", f"{self.parameters:,} parameters", f"{self.weights:,}", f"{self.biases:,}")]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map("{:{}{}}".format, row, "<<<>>", widths)) for row in rows)
+
+
+def summary(net: Net | ScalarNet) -> Summary:
+    """The layers, shapes and counts of any of our nets. No weights are drawn."""
+    params = jax.eval_shape(net.init, jax.random.key(0))[0]
+
+    def unstacked(stack: Any, count: int) -> list[Any]:
+        return [jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), stack)] * count
+
+    if isinstance(net, MLP):
+        layers = [(f"layer {index}", layer) for index, layer in enumerate(params, start=1)]
+    elif isinstance(net, ScalarNet):
+        hidden = [params["stem"], *unstacked(params["layers"], net.depth - 1), params["head"]]
+        layers = [(f"layer {index}", layer) for index, layer in enumerate(hidden, start=1)]
+    else:
+        stem, block, head = PLACEMENTS[net.block.placement]
+        blocks = unstacked(params["blocks"], net.blocks) if isinstance(net, DeepMLP) else params["blocks"]
+        layers = _in_order("stem", stem, params["stem"])
+        for index, one in enumerate(blocks, start=1):
+            layers += _in_order(f"block {index}", block, one)
+        layers += [*_in_order("head", head, params["head"]), ("head output", params["head"]["output"])]
+    return Summary(tuple(_row(name, layer) for name, layer in layers if layer is not None))
+
+
+def _in_order(prefix: str, steps: str, layers: dict[str, Any]) -> list[tuple[str, Any]]:
+    names = [
+        f"{'layer' if step == 'W' else 'norm'}{steps[: position + 1].count(step)}"
+        for position, step in enumerate(steps)
+        if step in "WN"
+    ]
+    rows = [(f"{prefix} {name}", layers.get(name)) for name in [*names, "gain"]]
+    return rows + (
+        _in_order(f"{prefix} projection", "WN", layers["projection"]) if "projection" in layers else []
+    )
+
+
+def _row(name: str, layer: Any) -> LayerRow:
+    kind = {Dense: "dense", Conv: "convolution", Affine: "normalisation"}.get(type(layer), "scalar")
+    weight, *bias = jax.tree.leaves(layer)
+    return LayerRow(name, kind, weight.shape, math.prod(weight.shape), sum(b.size for b in bias))
+
+
+def to_matrices(params: Sequence[Dense]) -> list[np.ndarray]:
+    """An MLP's layers with a row for each unit, and its bias in column 0."""
+    return [np.column_stack([np.asarray(layer.bias), np.asarray(layer.weight).T]) for layer in params]
+
+
+def from_matrices(
+    matrices: Sequence[ArrayLike], activation: Activation = "tanh", output_activation: Activation = "linear"
+) -> tuple[MLP, list[Dense]]:
+    """The MLP, and its parameters, that `to_matrices` would turn into these."""
+    arrays = [np.asarray(matrix, float) for matrix in matrices]
+    if not arrays or any(array.ndim != 2 for array in arrays):
+        raise LosslandError("an MLP needs one or more matrices, each with a row for each unit")
+    for index, (before, matrix) in enumerate(pairwise(arrays), start=2):
+        if matrix.shape[1] != len(before) + 1:
+            raise LosslandError(
+                f"matrix {index} has {matrix.shape[1]} columns; expected a bias and {len(before)} weights"
+            )
+    net = MLP((arrays[0].shape[1] - 1, *map(len, arrays)), activation, output_activation)
+    return net, [Dense(jnp.asarray(array[:, 1:].T), jnp.asarray(array[:, 0])) for array in arrays]
+
+
+def collapse(net: MLP, params: Sequence[Dense]) -> tuple[MLP, list[Dense]]:
+    """The single layer that equals an MLP with linear hidden units: W = W_n ... W_1, biases folded in."""
+    if not isinstance(net, MLP) or (len(net.sizes) > 2 and net.activation != "linear"):
+        raise LosslandError("only an MLP with linear hidden units equals one layer; this net is not linear")
+    product, *later = (matrix.astype(float) for matrix in to_matrices(params))
+    for matrix in later:
+        product = matrix @ np.vstack([np.eye(1, product.shape[1]), product])
+    return from_matrices([product], "linear", net.output_activation)
