@@ -2,5 +2,21 @@
 
 QUESTIONS = {
     "quickstart": "What do shortcuts do to a deep net's gradients and loss surface?",
+    "collapse": "Is a deep linear net more than one layer?",
+    "xor": "What does it take to fit XOR?",
+    "activations": "What do an activation's range and derivative do to a net?",
+    "features": "What do the layers of a trained net respond to?",
     "shattered": "Do gradients turn into white noise with depth?",
+    "gradient_rank": "How white are the gradients on real images?",
+    "gradient_flow": "How directly do early layers reach the output?",
+    "depth_sweep": "Does a deeper plain net train worse?",
+    "landscapes": "How do depth, width and shortcuts shape the loss surface?",
+    "li2018": "What do the surfaces of Li et al.'s own ResNet-56s look like?",
+    "ensemble": "Does a residual net act like an ensemble of short paths?",
+    "branch_init": "Can small branches stand in for batch norm?",
+    "placement": "Where in a block should the activations go?",
+    "learning_rate": "Do shortcuts allow larger steps and better minima?",
+    "curvature": "Is the loss convex where a slice of it looks so?",
+    "trajectory": "Which plane shows where training went?",
+    "sharpness": "Are the minima of large batches sharper?",
 }

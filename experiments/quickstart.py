@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 import lossland as ll
 
-from .common import COLOURS, SHORTCUTS, digits_mlp, gap, seeds, square, stack
+from .common import COLOURS, KINDS, Study, gap, square, stack
 from .runner import main
 
 BASIN_LOSS = 1.0
@@ -17,13 +17,12 @@ LAG = 8
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(Study):
     depth: int = 24
     width: int = 32
-    recipe: ll.Recipe = ll.Recipe(steps=2500, weight_decay=2e-3)  # noqa: RUF009
+    recipe: ll.Recipe = ll.Recipe(steps=2500, weight_decay=2e-3)
     points: int = 51
     seeds: int = 5
-    seed: int = 0
 
 
 PRESETS = {
@@ -34,7 +33,7 @@ PRESETS = {
 
 
 def run(config: Config) -> xr.Dataset:
-    data = x, y = ll.load_data("digits").train
+    data = x, y = config.load().train
     ts = np.linspace(0, 1, 256)
     start, end = (x[y == digit][0].astype(float) for digit in (3, 8))
 
@@ -61,9 +60,9 @@ def run(config: Config) -> xr.Dataset:
             )
         )
 
-    losses = {kind: digits_mlp(kind, config.depth, config.width) for kind in SHORTCUTS}
+    losses = {kind: config.loss(kind, config.depth, config.width) for kind in KINDS}
     return stack(
-        "net", losses, lambda kind: stack("seed", seeds(config), lambda seed: study(losses[kind], seed))
+        "net", losses, lambda kind: stack("seed", config.seed_list, lambda seed: study(losses[kind], seed))
     )
 
 
@@ -87,7 +86,7 @@ def plot(result: xr.Dataset) -> Figure:
     figure = ll.plot.figure(13, 7.8)
     cells = figure.add_gridspec(2, 3, width_ratios=(1, 1.15, 1))
     traces, maps = [], []
-    for row, kind in enumerate(SHORTCUTS):
+    for row, kind in enumerate(KINDS):
         one, average = shown.sel(net=kind), mean.sel(net=kind)
         traces.append(figure.add_subplot(cells[row, 0], sharey=traces[0] if traces else None))
         ax = ll.plot.trace(one.t, one.slope, traces[-1], color=COLOURS[kind], linewidth=1.3)

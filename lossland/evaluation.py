@@ -4,6 +4,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -114,6 +115,15 @@ class Evaluator:
     def agree(self, one: Any, other: Any) -> bool:
         """Whether two values differ by no more than rounding."""
         return np.allclose(one, other, rtol=self._rounding, atol=1e-6, equal_nan=True)
+
+    def check_repeatable(self) -> None:
+        """Refuse a loss that draws fresh noise at each call, which compiling would freeze unnoticed."""
+        traces = [jax.make_jaxpr(partial(self.batch_means))(self.weights, self.first_batch) for _ in range(2)]
+        if len({trees.digest(programs.constants(trace)) for trace in traces}) > 1:
+            raise LosslandError(
+                "the loss is not deterministic: it draws new random numbers at each call; turn dropout and "
+                "other noise off"
+            )
 
     def check_separable(self) -> None:
         """Refuse a loss whose value on a batch is not the mean of its values on single examples."""

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from . import trees
 from .errors import LosslandError
 from .evaluation import Weights
+from .layout import is_statistic
 from .trees import PyTree
 from .workers import Device, Workers
 
@@ -93,7 +94,9 @@ class Mover:
         }
         varying = state if isinstance(state, VaryingState) else None
         inputs = varying.inputs if varying else trees.split(state)[0]
-        self.statistics = varying.how if varying else "frozen"
+        numeric = list(filter(trees.is_numeric, trees.leaves(params)))
+        moved = any(is_statistic(numeric[index]) for index in moves)
+        self.statistics = varying.how if varying else "moved" if moved else "frozen"
         self.fingerprint = {
             "weights": trees.digest(origin),
             "state": self.statistics + trees.digest(inputs),
@@ -115,6 +118,9 @@ class Mover:
             lambda arrays, position, inputs: trees.split(varying.at(params_from(arrays), position, inputs))[0]
         )
         self.state = varying.at(params, jax.numpy.zeros(len(grid.dims)), varying.inputs) if varying else state
+
+    def everywhere(self, point: int) -> dict[Device, Weights]:
+        return {device: self(point, device) for device in self._placed}
 
     def __call__(self, point: int, device: Device) -> Weights:
         (origin, moves, inputs), position = self._placed[device], self._grid.position(point)

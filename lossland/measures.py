@@ -1,9 +1,19 @@
-"""Numbers that summarise a surface or a curve."""
+"""Numbers that summarise a surface, a curve or a training run."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from .errors import LosslandError
+from .directions import random_directions
+from .errors import LosslandError, check_at_least
+from .evaluation import Loss
+from .results import provenance
+from .surfaces import surface
+from .trees import PyTree
 
 
 def _finished_loss(result: xr.Dataset, *dims: str) -> xr.DataArray:
@@ -42,3 +52,49 @@ def nonconvex_share(result: xr.Dataset, tolerance: float = 1e-3) -> float:
         negative = middle - radius < -tolerance * (np.abs(middle) + radius) - rounding
     known = np.isfinite(radius)
     return float(negative[known].mean()) if known.any() else np.nan
+
+
+def loss_barrier(result: xr.Dataset, start: float = 0.0, end: float = 1.0) -> float:
+    """How far a curve rises above the straight line between its losses at `start` and at `end`.
+
+    It is taken over the points of the grid, and both ends must be among them.
+    """
+    loss = _finished_loss(result, "x")
+    x, values = loss["x"].values, loss.values
+    first, last = sorted(int(np.abs(x - wanted).argmin()) for wanted in (start, end))
+    if first == last or not np.allclose(x[[first, last]], sorted([start, end]), atol=1e-6):
+        raise LosslandError(f"a barrier needs the points x = {start:g} and x = {end:g} on the grid")
+    chord = np.interp(x, x[[first, last]], values[[first, last]])
+    return float(np.max((values - chord)[first : last + 1]))
+
+
+def over_directions(
+    measures: Mapping[str, Callable[[xr.Dataset], float]],
+    loss: Loss,
+    params: PyTree,
+    data: Any,
+    *,
+    key: jax.Array,
+    draws: int = 5,
+    **options: Any,
+) -> xr.Dataset:
+    """Each measure on `draws` independent filter-normalised slices, along "draw". `options` go to `surface`.
+
+    One slice is one draw of a random quantity: report the spread beside any number taken from it.
+    """
+    check_at_least(2, draws=draws)
+    layout = {name: options.pop(name) for name in ("norm", "axes", "freeze") if name in options}
+    count = 1 if options.get("y") is None else 2
+    slices = [
+        surface(loss, params, data, random_directions(one, params, count, **layout), **options)
+        for one in jax.random.split(key, draws)
+    ]
+    values = {name: ("draw", [measure(one) for one in slices]) for name, measure in measures.items()}
+    return xr.Dataset(values, attrs=provenance("sweep", {"key": jax.random.key_data(key), **layout}))
+
+
+def steps_to_reach(losses: jax.Array, target: float, window: int = 20) -> jax.Array:
+    """The first step after which the mean of `window` training losses is under `target`; infinite if none is."""
+    window = min(window, len(losses))
+    reached = jnp.convolve(losses, jnp.ones(window) / window, "valid") < target
+    return jnp.where(reached.any(), reached.argmax() + window, jnp.inf)

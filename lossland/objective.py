@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from .errors import LosslandError, check_choice
-from .nets import Net
+from .nets import MLP, Net
 from .trees import PyTree
 
 LossName = Literal["cross_entropy", "squared_error"]
@@ -54,6 +54,10 @@ class Objective:
 
     def __call__(self, params: PyTree, batch: tuple[Any, Any], state: PyTree = None) -> dict[str, Array]:
         return self.score(self.net.apply(params, self.prepare(batch[0]), state), batch[1])
+
+    def calibrate(self, params: PyTree, batch: tuple[Any, Any]) -> PyTree:
+        """The running statistics that this batch has under these parameters."""
+        return None if isinstance(self.net, MLP) else self.net.calibrate(params, self.prepare(batch[0]))
 
     def score(self, outputs: Array, y: Any) -> dict[str, Array]:
         """Each example's loss and, for class labels, whether it is classified rightly."""

@@ -4,6 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+import numpy as np
+
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Every equation, those inside loops, branches and calls included."""
@@ -17,6 +20,13 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 def primitives(jaxpr: Any) -> set[str]:
     return {equation.primitive.name for equation in equations(jaxpr)}
+
+
+def constants(closed_jaxpr: Any) -> list[Any]:
+    """The values that tracing wrote into the program."""
+    operands = (operand for equation in equations(closed_jaxpr) for operand in equation.invars)
+    values = [*closed_jaxpr.consts, *(operand.val for operand in operands if hasattr(operand, "val"))]
+    return [value if isinstance(value, jax.Array) else np.asarray(value) for value in values]
 
 
 def intermediates(jaxpr: Any) -> Iterator[Any]:

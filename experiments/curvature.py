@@ -1,0 +1,99 @@
+"""Li et al.'s map of |smallest / largest Hessian eigenvalue|, and the spectrum at the minimum."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+import lossland as ll
+
+from .common import COLOURS, KINDS, LI_RECIPE, Study, gap, square, stack, subject
+from .runner import main
+
+WEIGHTS = "*/weight"
+
+
+@dataclass(frozen=True)
+class Config(Study):
+    depth: int = 20
+    width: int = 24
+    recipe: ll.Recipe = ll.Recipe(weight_decay=2e-3)
+    examples: int = 512
+    points: int = 11
+
+
+PRESETS = {
+    "smoke": Config(depth=4, width=4, recipe=ll.Recipe(steps=10), examples=16, points=2, seeds=1),
+    "default": Config(),
+    "paper": Config(depth=56, width=16, recipe=LI_RECIPE, examples=50_000, points=51, cifar=True),
+}
+
+
+def run(config: Config) -> xr.Dataset:
+    data = config.load().train
+    part = tuple(array[: config.examples] for array in data)
+
+    def study(kind: str, seed: int) -> xr.Dataset:
+        train_key, direction_key, key = jax.random.split(jax.random.key(seed), 3)
+        net = ll.train(config.loss(kind, config.depth, config.width), data, config.recipe, train_key)
+        problem: Any = net.loss, net.params, part
+        options: Any = {"state": net.state, "key": key, "select": WEIGHTS}
+        directions = ll.random_directions(direction_key, net.params)
+        ratios = ll.curvature_map(*problem, directions, tol=0.02, **square(config.points), **options)
+        spectrum = ll.spectrum(*problem, k=1, **options).isel(rank=0, drop=True)
+        return ratios[["loss", "ratio"]].assign(
+            density=("bin", spectrum.density.values),
+            eigenvalue=("bin", spectrum.eigenvalue.values),
+            **{name: spectrum[name] for name in ("trace", "trace_stderr")},
+            **{end: spectrum[end].where(spectrum[f"{end}_converged"]) for end in ("largest", "smallest")},
+        )
+
+    return stack("net", KINDS, lambda kind: stack("seed", config.seed_list, partial(study, kind)))
+
+
+def claims(result: xr.Dataset) -> list[ll.Claim]:
+    return [
+        ll.claims.below(
+            "|smallest / largest| over the plane, residual less plain",
+            gap(result.ratio.mean(["x", "y"], skipna=False)),
+            0,
+        ),
+        ll.claims.below(
+            "log10 of the largest eigenvalue at the minimum, the same", gap(np.log10(result.largest)), 0
+        ),  # type: ignore[arg-type]
+        ll.claims.always("smallest eigenvalue at the minimum, either net", result.smallest, most=0),
+    ]
+
+
+def plot(result: xr.Dataset) -> Figure:
+    figure, axes = ll.plot.panels(2, 3, (4.3, 3.6))
+    shown = result.isel(seed=0)
+    losses, ratios = ll.plot.shared_scale([shown]), ll.plot.shared_scale([shown], "ratio", vmin=0, vmax=0.5)
+    titles = []
+    for row, kind in zip(axes, KINDS, strict=True):
+        one = shown.sel(net=kind)
+        ll.plot.contour(one, row[0], scale=losses)
+        ll.plot.contour(one, row[1], variable="ratio", scale=ratios, levels=[0.1, 0.25, 0.5, 1])
+        row[2].semilogy(one.eigenvalue, one.density / one.density.max(), color=COLOURS[kind])
+        row[2].set(
+            xlabel="eigenvalue (each net on its own scale)",
+            ylabel="density, relative to its peak",
+            ylim=(1e-6, 2),
+        )
+        ends = f"from {one.smallest:.3g} to {one.largest:.3g}, trace {one.trace:.3g} ± {one.trace_stderr:.1g}"
+        titles += [f"{kind}: loss", f"{kind}: negative curvature", f"spectrum at the minimum:\n{ends}"]
+    ll.plot.letter(axes.flat, titles)
+    config = ll.settings(result)
+    figure.suptitle(
+        f"Curvature of {config['depth']}-layer {subject(result)}, on {config['examples']} training examples (the first seed)",
+        fontsize=11,
+    )
+    return figure
+
+
+if __name__ == "__main__":
+    main(__file__)

@@ -1,0 +1,142 @@
+"""Li et al. 2018: a line between two minima shows their weights' size, where filter normalisation shows their shape."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+import lossland as ll
+
+from .common import Study, bands, dots, gap, over_seeds, stack, subject
+from .runner import main
+
+BATCHES, STEP = ("small", "large"), 0.25
+
+
+@dataclass(frozen=True)
+class Config(Study):
+    depth: int = 6
+    width: int = 48
+    batch_sizes: tuple[int, int] = (16, 512)
+    decays: tuple[float, float] = (0.0, 5e-3)
+    epochs: int = 60
+    slices: int = 4
+    seeds: int = 5
+
+
+PRESETS = {
+    "smoke": Config(depth=2, width=8, epochs=1, slices=1, seeds=1),
+    "default": Config(),
+    "paper": Config(depth=20, width=16, batch_sizes=(128, 8192), decays=(0.0, 5e-4), epochs=300, cifar=True),
+}
+
+
+def run(config: Config) -> xr.Dataset:
+    data, loss = config.load(), config.loss("plain", config.depth, config.width)
+    along, across = np.linspace(-0.5, 1.5, 41), np.linspace(-1, 1, 41)
+
+    def study(decay: float, seed: int) -> xr.Dataset:
+        train_key, *slice_keys = jax.random.split(jax.random.key(seed), 1 + config.slices)
+        recipes = [
+            ll.Recipe(config.epochs * len(data.train[1]) // size, size, weight_decay=decay, clip=None)
+            for size in config.batch_sizes
+        ]
+        nets = [ll.train(loss, data.train, recipe, train_key) for recipe in recipes]
+        line = ll.plane_through([net.params for net in nets], [net.state for net in nets]).surface(
+            loss, data.train, x=along
+        )
+
+        def sliced(net: ll.Checkpoint, key: jax.Array) -> xr.DataArray:
+            return ll.surface(
+                loss,
+                net.params,
+                data.train,
+                ll.random_directions(key, net.params, 1),
+                state=net.state,
+                x=across,
+            ).loss
+
+        variables = {
+            "line": ("along", line.loss.values),
+            "normalised": (
+                ("batch", "across"),
+                [np.mean([sliced(net, key) for key in slice_keys], axis=0) for net in nets],
+            ),
+            "norm": ("batch", [ll.gradient_norms(net.params, {"all": "*/weight"})["all"] for net in nets]),
+            "test_error": (
+                "batch",
+                [1 - ll.evaluate(loss, n.params, data.test, state=n.state)["accuracy"] for n in nets],
+            ),
+        }
+        return xr.Dataset(variables, {"batch": list(BATCHES), "along": along, "across": across})
+
+    return stack("decay", config.decays, lambda decay: stack("seed", config.seed_list, partial(study, decay)))
+
+
+def claims(result: xr.Dataset) -> list[ll.Claim]:
+    def rise(curve: xr.DataArray, dim: str, at: float) -> xr.DataArray:
+        left, middle, right = (
+            curve.sel({dim: at + step}, method="nearest", drop=True) for step in (-STEP, 0, STEP)
+        )
+        return (left + right) / 2 - middle
+
+    on_line = rise(result.line, "along", 1) - rise(result.line, "along", 0)
+    normalised = gap(rise(result.normalised, "across", 0), "large", "small", dim="batch")
+    norms = gap(result.norm, "large", "small", dim="batch")
+    return [
+        ll.claims.below("no decay: weight norm, large batch less small", norms.isel(decay=0), 0),
+        ll.claims.above("decay: weight norm, large batch less small", norms.isel(decay=1), 0),
+        ll.claims.above("no decay: rise along the line, large batch less small", on_line.isel(decay=0), 0),
+        ll.claims.below("decay: rise along the line, large batch less small", on_line.isel(decay=1), 0),
+        ll.claims.above(
+            "no decay: filter-normalised rise, large batch less small", normalised.isel(decay=0), 0
+        ),
+        ll.claims.above("decay: filter-normalised rise, large batch less small", normalised.isel(decay=1), 0),
+    ]
+
+
+def plot(result: xr.Dataset) -> Figure:
+    figure, axes = ll.plot.panels(2, 3, (4.2, 3.2), sharex="col", width_ratios=(1, 1, 0.6))
+    titles, sizes = [], ll.settings(result)["batch_sizes"]
+    for row, decay in zip(axes, result.decay.values, strict=True):
+        one = result.sel(decay=decay)
+        errors = one.test_error.mean("seed").values
+        labels = [f"batch {size}: test error {error:.1%}" for size, error in zip(sizes, errors, strict=True)]
+        ll.plot.band(one.line, row[0], color="0.25")
+        row[0].set(
+            yscale="log", xlabel=f"from batch {sizes[0]} (0) to batch {sizes[1]} (1)", ylabel="training loss"
+        )
+        for position, colour in enumerate(ll.plot.COLOURS[:2]):
+            row[0].axvline(position, color=colour, linestyle=":")
+        bands(
+            one.normalised.assign_coords(batch=labels),
+            row[1],
+            "batch",
+            yscale="log",
+            xlabel="filter-normalised step",
+        )
+        dots(
+            one.norm.assign_coords(batch=[f"batch {size}" for size in sizes]),
+            row[2],
+            "batch",
+            xlabel="norm of the weights",
+        )
+        titles += [
+            f"decay {decay:g}: the line between the minima",
+            "random slices through each",
+            "their size",
+        ]
+    for ax in axes[:, :2].flat:
+        ax.set_ylim(0.5 * min(result.line.min(), result.normalised.min()), 100)
+    ll.plot.letter(axes.flat, titles)
+    figure.suptitle(
+        f"Small and large batches, {subject(result)} with batch norm ({over_seeds(result)})", fontsize=11
+    )
+    return figure
+
+
+if __name__ == "__main__":
+    main(__file__)

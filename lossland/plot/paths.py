@@ -1,0 +1,73 @@
+"""Training paths on their surfaces, still and moving."""
+
+import io
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+
+from ..errors import FilePath, LosslandError
+from ..files import check_writable, write_atomically
+from .landscapes import contour
+from .style import COLOURS, axes_or_new, panels
+
+
+def off_plane(result: xr.Dataset, ax: Axes | None = None) -> Axes:
+    """The loss that a path really had, beside the loss under its shadow on the plane."""
+    ax = axes_or_new(ax)
+    under = result["loss"].interp(x=result["path_x"], y=result["path_y"])
+    ax.plot(result["snapshot"], result["path_loss"], "o-", color=COLOURS[0], markersize=3, label="true loss")
+    ax.plot(result["snapshot"], under, "--", color="0.3", label="plane under it (interpolated)")
+    ax.set(xlabel=_along(result), ylabel="loss", yscale="log" if result["path_loss"].min() > 0 else "linear")
+    ax.legend(frameon=False, fontsize=8)
+    return ax
+
+
+def _along(result: xr.Dataset) -> str:
+    return str(result["snapshot"].attrs.get("long_name", "snapshot"))
+
+
+def trajectory(result: xr.Dataset, axes: Any = None, **options: Any) -> Figure:
+    """On three axes: the contours with the path, its true loss, and its distance from the plane.
+
+    The contour under a projected point is not the loss that it had. `options` go to `contour`.
+    """
+    if "path_y" not in result:
+        raise LosslandError("this result holds no path; compute it with Plane.surface")
+    axes = panels(1, 3, (4.4, 3.6))[1] if axes is None else axes
+    contour(result, axes[0], **options)
+    off_plane(result, axes[1])
+    axes[2].plot(result["snapshot"], result["path_distance"], "o-", color=COLOURS[0], markersize=3)
+    axes[2].set(xlabel=_along(result), ylabel="distance from the plane")
+    axes[2].set_ylim(bottom=0)
+    return axes[0].get_figure(root=True)
+
+
+def animate(result: xr.Dataset, path: FilePath, seconds_a_frame: float = 0.15) -> None:
+    """Write `trajectory` as a GIF in which a marker follows the path."""
+    check_writable(path, ".gif")
+    sheet = trajectory(result)
+    canvas, steps = FigureCanvasAgg(sheet), result["snapshot"]
+    tracks = [
+        (result["path_x"], result["path_y"]),
+        (steps, result["path_loss"]),
+        (steps, result["path_distance"]),
+    ]
+    markers = [ax.plot([], [], "o", color="black", mec="white", ms=9, zorder=9)[0] for ax in sheet.axes[:3]]
+    canvas.draw()
+    background, frames = canvas.copy_from_bbox(sheet.bbox), []
+    for index in range(len(steps)):
+        canvas.restore_region(background)
+        for marker, (x, y) in zip(markers, tracks, strict=True):
+            marker.set_data(x.values[[index]], y.values[[index]])
+            sheet.draw_artist(marker)
+        frames.append(Image.fromarray(np.array(canvas.buffer_rgba())).convert("RGB"))
+    buffer = io.BytesIO()
+    frames[0].save(
+        buffer, "GIF", save_all=True, append_images=frames[1:], duration=1000 * seconds_a_frame, loop=0
+    )
+    write_atomically(path, buffer.getvalue())
