@@ -10,8 +10,8 @@ import numpy as np
 import xarray as xr
 
 from .errors import FilePath, LosslandError, reading
-from .files import write_atomically
-from .formats import li_surfaces
+from .files import check_writable, write_atomically
+from .formats import li_surfaces, vtp
 from .formats.limits import check_hdf5
 
 FORMAT_VERSION = 1
@@ -62,3 +62,9 @@ def load(path: FilePath) -> xr.Dataset:
         if result.attrs["format_version"] > FORMAT_VERSION:
             raise LosslandError(f"has format version {result.attrs['format_version']}; upgrade lossland")
         return result
+
+
+def export(result: xr.Dataset, path: FilePath) -> None:
+    """Write a surface for other programs: .h5 for Li et al.'s plotting code, or .vtp for ParaView."""
+    path = check_writable(path, ".h5", ".vtp")
+    (vtp if path.suffix.lower() == ".vtp" else li_surfaces).write(result, path)

@@ -66,6 +66,22 @@ def checkpoint(tmp_path_factory):
     """A small trained residual MLP."""
     path = tmp_path_factory.mktemp("trained") / "net.safetensors"
     main(
-        [*"train --model resmlp4 --width 12 --data digits --steps 150 --snapshots 4 --out".split(), str(path)]
+        [
+            *[
+                "train",
+                "--model",
+                "resmlp4",
+                "--width",
+                "12",
+                "--data",
+                "digits",
+                "--steps",
+                "150",
+                "--snapshots",
+                "4",
+                "--out",
+            ],
+            str(path),
+        ]
     )
     return path

@@ -10,10 +10,19 @@ import tyro
 from ..errors import LosslandError
 from .drawing import Plot
 from .experiments import List, Run
-from .measuring import Surface
+from .fetching import Fetch
+from .measuring import Spectrum, Surface
 from .training import Train
 
-COMMANDS: dict[str, Any] = {"list": List, "run": Run, "train": Train, "surface": Surface, "plot": Plot}
+COMMANDS: dict[str, Any] = {
+    "list": List,
+    "run": Run,
+    "train": Train,
+    "surface": Surface,
+    "spectrum": Spectrum,
+    "plot": Plot,
+    "fetch": Fetch,
+}
 
 
 def _one_line(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -18,7 +18,7 @@ class Plot:
     files: tyro.conf.Positional[tuple[Path, ...]]
     """Results of lossland, finished or not, or surface files of Li et al.'s code."""
     out: Path | None = None
-    """.png, .pdf, .svg, .html (interactive), .vtp (ParaView) or .h5 (Li et al.'s code). Default: FILE.png."""
+    """.png (the default), .pdf, .svg, .html, .gif (of a path), .vtp (ParaView) or .h5 (Li et al.'s code)."""
     view: Literal["both", "surface", "contour"] = "both"
     variable: str = "loss"
     """Such as accuracy, loss_stderr or examples."""
@@ -38,7 +38,7 @@ class Plot:
         if not self.files:
             raise LosslandError("name one or more result files to plot")
         results = dict(zip(self._titles(), map(ll.load, self.files), strict=True))
-        suffixes = (".png", ".pdf", ".svg", ".html", ".vtp", ".h5")
+        suffixes = (".png", ".pdf", ".svg", ".html", ".vtp", ".h5", ".gif")
         out = check_writable(self.out or self.files[0].with_suffix(".png"), *suffixes)
         if out.resolve() in [file.resolve() for file in self.files]:
             raise LosslandError(f"--out names the input {out}")
@@ -56,6 +56,10 @@ class Plot:
             if len(results) > 1:
                 raise LosslandError(f"a {suffix} file holds one surface; got {len(results)}")
             ll.export(first, out)
+        elif suffix == ".gif":
+            if len(results) > 1:
+                raise LosslandError(f"an animation shows one path; got {len(results)} files")
+            ll.plot.animate(first, out)
         else:
             self._draw_surfaces(results, out)
         print(f"wrote {out}")
@@ -89,6 +93,8 @@ class Plot:
             raise LosslandError("curves and surfaces cannot share a figure; plot them apart")
         if out.suffix.lower() == ".html":
             ll.plot.save_html(results, out, **options)
+        elif len(results) == 1 and "path_y" in next(iter(results.values())):
+            ll.plot.save(ll.plot.trajectory(*results.values(), **options), out)
         elif is_map.pop():
             views: Any = ("surface", "contour") if self.view == "both" else (self.view,)
             ll.plot.save(ll.plot.compare(results, views=views, **options), out)

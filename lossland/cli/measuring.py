@@ -1,5 +1,6 @@
-"""`lossland surface`."""
+"""`lossland surface` and `lossland spectrum`."""
 
+import glob
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -91,3 +92,60 @@ class Surface(Inputs):
         if len(directions) < count:
             raise LosslandError(f"{self.directions} has no ydirection, which --y needs")
         return directions[:count]
+
+
+@dataclass(kw_only=True)
+class Spectrum(Inputs):
+    """Compute the Hessian's extreme eigenvalues, trace and density, over the filter weights."""
+
+    k: int = 3
+    """How many eigenvalues at each end."""
+    select: tuple[str, ...] = ()
+    """Path patterns of the parameters to take instead of the filter weights; '*' takes all."""
+    tol: float = 1e-3
+    max_products: int = 1000
+    trace_probes: int = 32
+    """0 leaves the trace out."""
+    density_probes: int = 4
+    """0 leaves the density out."""
+
+    def __call__(self) -> None:
+        import jax
+
+        import lossland as ll
+
+        from .. import trees
+        from ..layout import roles
+
+        check_new(self.out, self.overwrite)
+        problem = self.problem()
+        found = trees.leaves(problem.params)
+        if self.select:
+            frozen = trees.select(found, self.freeze)
+            taken = [a and not b for a, b in zip(trees.select(found, self.select), frozen, strict=True)]
+        else:
+            taken = [
+                role.filter_axes is not None for role in roles(problem.params, problem.axes, self.freeze)
+            ]
+        same = ("k", "tol", "max_products", "trace_probes", "density_probes", "batch_size", "precision")
+        result = ll.spectrum(
+            problem.loss,
+            problem.params,
+            problem.data,
+            key=jax.random.key(self.seed),
+            state=problem.state,
+            select=[glob.escape(leaf.path) for leaf, yes in zip(found, taken, strict=True) if yes],
+            notes=self.notes(),
+            **{name: getattr(self, name) for name in same},
+        )
+        if jax.process_index() == 0:
+            ll.save(result, self.out)
+        for end in ("largest", "smallest"):
+            pairs = zip(result[end].values, result[f"{end}_converged"].values, strict=True)
+            print(
+                f"{end}: "
+                + ", ".join(f"{value:.5g}{'' if ok else ' (not converged)'}" for value, ok in pairs)
+            )
+        if "trace" in result:
+            print(f"trace: {result['trace']:.5g} ± {result['trace_stderr']:.2g}")
+        print(f"wrote {self.out}")

@@ -16,7 +16,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from ..errors import LosslandError
 from .scales import Scale, number, shared_scale
 from .sheets import Sheet, axis_label, value_label
-from .style import COLOUR_MAP, axes_or_new, figure
+from .style import COLOUR_MAP, PLAIN, axes_or_new, figure
 
 View = Literal["surface", "contour"]
 _DIVERGED = {"marker": "x", "color": "#D55E00", "s": 14, "linewidths": 0.9}
@@ -66,6 +66,8 @@ def contour(
     if len(sheet.diverged):
         ax.scatter(*sheet.diverged.T, label=sheet.diverged_label, clip_on=False, zorder=3, **_DIVERGED)  # type: ignore[arg-type]
         ax.legend(loc="upper right", fontsize=8)
+    if "path_y" in result:
+        _draw_path(ax, result["path_x"].values, result["path_y"].values)
     ax.set(xlabel=axis_label(result, "x"), ylabel=axis_label(result, "y"))
     ax.set(xlim=sheet.x[[0, -1]], ylim=sheet.y[[0, -1]])
     # Distances are true only at equal scales, which a very long plane cannot afford.
@@ -76,6 +78,18 @@ def contour(
     if colorbar:
         add_colorbar([ax], scale, value_label(result, variable))
     return ax
+
+
+def _draw_path(ax: Axes, x: np.ndarray, y: np.ndarray) -> None:
+    """Three checkpoints are numbered; a longer path is a line from a dot to a star."""
+    marks: dict[str, Any] = {"color": PLAIN, "markeredgecolor": "white", "markeredgewidth": 0.5, "zorder": 4}
+    if len(x) <= 3:
+        ax.plot(x, y, "o", markersize=13, **marks)
+        for count, place in enumerate(zip(x, y, strict=True), start=1):
+            ax.text(*place, str(count), color="white", size=8, ha="center", va="center", zorder=5)
+    else:
+        ax.plot(x, y, "o-", markersize=4, linewidth=1.4, **marks)
+        ax.plot(x[-1], y[-1], "*", markersize=14, **marks)
 
 
 def _label_lines(ax: Axes, lines: Any, texts: dict[float, str]) -> None:

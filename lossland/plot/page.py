@@ -1,0 +1,75 @@
+"""One interactive page that needs no network."""
+
+import html
+import json
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ..errors import FilePath, LosslandError
+from ..files import check_writable, write_atomically
+from .scales import Scale, number, shared_scale, values_of
+from .sheets import Sheet, computed
+
+
+def save_html(
+    results: Mapping[str, xr.Dataset], path: FilePath, *, variable: str = "loss", scale: Scale | None = None
+) -> None:
+    """Titled surfaces or curves side by side, to rotate, hover over, and switch to a log scale."""
+    from plotly.offline import get_plotlyjs
+
+    check_writable(path, ".html")
+    if not results:
+        raise LosslandError("there is nothing to show")
+    everything = list(results.values())
+    scale = scale or shared_scale(everything, variable)
+    scales = {"log" if scale.log else "linear": scale}
+    if scale.log or any((result[variable] > 0).any() for result in everything):
+        scales["linear" if scale.log else "log"] = shared_scale(everything, variable, log=not scale.log)
+    content = {
+        "variable": html.escape(variable),
+        "log": scale.log,
+        "scales": {name: _axis(one) for name, one in scales.items()},
+        "panels": [_panel(title, result, variable) for title, result in results.items()],
+    }
+    # With no "<" left in it, no title can end the script element.
+    data = json.dumps(content, allow_nan=False).replace("<", "\\u003c")
+    before, between, after = files(__package__).joinpath("page.html").read_text("utf-8").split("/*INSERT*/")
+    write_atomically(path, (before + get_plotlyjs() + between + data + after).encode())
+
+
+def _axis(scale: Scale) -> dict[str, Any]:
+    values, texts = scale.ticks(8)
+    return {"low": scale.low, "high": scale.high, "ticks": values.tolist(), "texts": texts}
+
+
+def _panel(title: str, result: xr.Dataset, variable: str) -> dict[str, Any]:
+    values = values_of(result, variable)
+    done = computed(result, values)
+    counts = {"NaN or infinite": (done & ~np.isfinite(values)).sum(), "not computed": (~done).sum()}
+    dims = [dim for dim in ("y", "x") if values.sizes.get(dim, 1) > 1] or ["x"]
+    names = [name for name, other in result.items() if set(other.dims) == set(values.dims)]
+    shown = (
+        result[names].squeeze([dim for dim in values.dims if dim not in dims]).sortby(dims).transpose(*dims)
+    )
+    if len(dims) == 2:
+        sheet = Sheet.of(result, variable)
+        shown = shown.sel(x=sheet.x, y=sheet.y)
+    lines = [
+        np.char.add(f"{dim}: ", np.vectorize(number)(shown[dim].broadcast_like(shown[variable])))
+        for dim in dims[::-1]
+    ]
+    for name in names:
+        label = html.escape(str(name).replace("_stderr", " standard error"))
+        lines.append(np.char.add(f"{label}: ", np.vectorize(number)(shown[name])))
+    return {
+        "title": title,
+        "note": "; ".join(f"{int(count)} points {what}" for what, count in counts.items() if count),
+        "axes": [shown[dim].values.tolist() for dim in dims[::-1]],
+        "labels": [html.escape(result[dim].attrs.get("long_name", f"direction {dim}")) for dim in dims[::-1]],
+        "values": np.where(np.isfinite(shown[variable]), shown[variable], None).tolist(),  # type: ignore[call-overload]
+        "hover": np.vectorize(lambda *parts: "<br>".join(parts), otypes=[object])(*lines).tolist(),
+    }
