@@ -50,10 +50,7 @@ def report(title: str, unit: str, rates: Mapping[str, float]) -> None:
     """The first entry is lossland's."""
     print(f"\n{title}")
     for name, rate in rates.items():
-        print(
-            f"  {name:58}{rate:10.4g} {unit}   lossland is {next(iter(rates.values())) / rate:.2f}x",
-            flush=True,
-        )
+        print(f"  {name:58}{rate:10.4g} {unit}   lossland is {next(iter(rates.values())) / rate:.2f}x", flush=True)
 
 
 def as_torch(loss: ll.Objective, data: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -17,7 +17,7 @@ from lossland.workers import Device, Workers
 
 from .common import cifar, li_net, reference
 
-GRID, TOLERANCE, SEEDS = Grid(*[np.linspace(-1, 1, 51)] * 2), 0.01, 50  # type: ignore[arg-type]
+GRID, TOLERANCE, SEEDS = Grid(*[np.linspace(-1, 1, 51)] * 2), 0.01, 50
 Losses = Callable[[Iterable[int]], dict[int, np.ndarray]]
 
 
@@ -59,14 +59,8 @@ def _check(name: str, workers: Workers) -> None:
 
     surface = ll.load("figures/li2018.nc").sel(net="plain" if "noshort" in name else "residual")
     stages = Sampler(GRID, len(data[1]), data[1], [0], TOLERANCE, TOLERANCE, 16).stages
-    anchors = [
-        point
-        for point in np.concatenate(stages[:2])
-        if surface["examples"].values.flat[point] == len(data[1])
-    ]
-    _replay(
-        name, lambda points: dict(workers.in_order(losses, points)), dict(workers.in_order(losses, anchors))
-    )
+    anchors = [point for point in np.concatenate(stages[:2]) if surface["examples"].values.flat[point] == len(data[1])]
+    _replay(name, lambda points: dict(workers.in_order(losses, points)), dict(workers.in_order(losses, anchors)))
     print(f"  {'':18}{_needed_of(50_000, surface, len(data[1]))}")
 
 
@@ -74,13 +68,9 @@ def _needed_of(larger: int, surface: xr.Dataset, size: int) -> str:
     """An extrapolation: each point keeps its variance per example, and each anchor takes all of the data."""
     examples, stderr, loss = (surface[name].values.ravel() for name in ("examples", "loss_stderr", "loss"))
     variance = stderr**2 / np.maximum(1 / examples - 1 / size, 1e-12)
-    needed = np.maximum(
-        examples, 1 / ((TOLERANCE * (1 + loss)) ** 2 / np.maximum(variance, 1e-12) + 1 / larger)
-    )
+    needed = np.maximum(examples, 1 / ((TOLERANCE * (1 + loss)) ** 2 / np.maximum(variance, 1e-12) + 1 / larger))
     needed = np.where(examples == size, larger, needed)
-    return (
-        f"{examples.mean():.0f} examples a point of {size:,}; extrapolated, {needed.mean():.0f} of {larger:,}"
-    )
+    return f"{examples.mean():.0f} examples a point of {size:,}; extrapolated, {needed.mean():.0f} of {larger:,}"
 
 
 def coverage() -> None:

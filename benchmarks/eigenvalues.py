@@ -50,14 +50,10 @@ def _compare(title: str, net: ll.Checkpoint, twin: Any, data: Any) -> None:
 
     def power_iteration(tolerance: float, seed: int) -> float:
         torch.manual_seed(seed)
-        return hessian(copy.deepcopy(twin), criterion, data=batch, cuda=False).eigenvalues(200, tolerance)[0][
-            0
-        ]
+        return hessian(copy.deepcopy(twin), criterion, data=batch, cuda=False).eigenvalues(200, tolerance)[0][0]
 
     def arpack(tolerance: float, seed: int) -> float:
-        operator = HessianLinearOperator(
-            twin, criterion, list(twin.parameters()), [batch], check_deterministic=False
-        )
+        operator = HessianLinearOperator(twin, criterion, list(twin.parameters()), [batch], check_deterministic=False)
         start = np.random.default_rng(seed).normal(size=operator.shape[0])
         return eigsh(operator.to_scipy(), 1, which="LA", tol=tolerance, v0=start, ncv=8)[0][0]
 
@@ -93,10 +89,7 @@ def _compare(title: str, net: ll.Checkpoint, twin: Any, data: Any) -> None:
 def eigenvalues() -> None:
     _compare("the 56-layer MLP, 1,536 examples", *mlp_twins())
     loss = ll.Objective(ll.nets.named("resnet20", (32, 32, 3), 10), **LI_PREPROCESSING)
-    net, twin = (
-        ll.train(loss, cifar(), ll.Recipe(steps=60, batch_size=32), jax.random.key(0)),
-        ResNet(20).eval(),
-    )
+    net, twin = (ll.train(loss, cifar(), ll.Recipe(steps=60, batch_size=32), jax.random.key(0)), ResNet(20).eval())
     tensors = torch_names.to_torch(net.params, torch_names.parameter_names(net.net))
     tensors |= torch_names.to_torch(net.state, torch_names.statistic_names(net.net))
     twin.load_state_dict({name: torch.tensor(tensor) for name, tensor in tensors.items()})

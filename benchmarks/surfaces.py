@@ -71,11 +71,7 @@ def command_line(flags: list[Any], side: int) -> tuple[float, float]:
 def _compare(title: str, unit: str, each: int, ours: Any, baselines: dict[str, Any]) -> None:
     found = medians({"lossland surface": ours, **baselines})
     found["lossland surface"], start_up = found["lossland surface"]
-    report(
-        f"{title} (start-up, apart: {start_up:.1f} s)",
-        unit,
-        {name: each * rate for name, rate in found.items()},
-    )
+    report(f"{title} (start-up, apart: {start_up:.1f} s)", unit, {name: each * rate for name, rate in found.items()})
 
 
 def resnet() -> None:

@@ -15,9 +15,7 @@ class ConvBlock(nn.Module):
         self.conv2, self.bn2 = nn.Conv2d(fan_out, fan_out, 3, 1, 1, bias=False), nn.BatchNorm2d(fan_out)
         self.variant, self.extra, self.shortcut = variant, fan_out - fan_in, nn.Sequential()
         if self.extra and not variant:
-            self.shortcut = nn.Sequential(
-                nn.Conv2d(fan_in, fan_out, 1, stride, bias=False), nn.BatchNorm2d(fan_out)
-            )
+            self.shortcut = nn.Sequential(nn.Conv2d(fan_in, fan_out, 1, stride, bias=False), nn.BatchNorm2d(fan_out))
 
     def forward(self, z: Tensor) -> Tensor:
         branch = self.bn2(self.conv2(self.bn1(self.conv1(z)).relu()))
@@ -31,9 +29,7 @@ class ResNet(nn.Module):
         super().__init__()
         self.conv1, self.bn1 = nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16)
         self.layer1, self.layer2, self.layer3 = (
-            nn.Sequential(
-                *(ConvBlock(width if i else before, width, variant) for i in range((depth - 2) // 6))
-            )
+            nn.Sequential(*(ConvBlock(width if i else before, width, variant) for i in range((depth - 2) // 6)))
             for before, width in [(16, 16), (16, 32), (32, 64)]
         )
         self.linear = nn.Linear(64, 10)

@@ -19,11 +19,7 @@ from .torch_nets import ResNet, scalar_net_gradient
 def conv_training() -> None:
     recipe, data = ll.Recipe(steps=10, clip=None), tuple(array[:1280] for array in cifar())
     loss = ll.Objective(ll.nets.named("resnet20", (32, 32, 3), 10), **LI_PREPROCESSING)
-    ours, model, (x, y) = (
-        partial(ll.train, loss, data, recipe, jax.random.key(0)),
-        ResNet(20),
-        as_torch(loss, data),
-    )
+    ours, model, (x, y) = (partial(ll.train, loss, data, recipe, jax.random.key(0)), ResNet(20), as_torch(loss, data))
     optimiser = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=5e-4, nesterov=True)
 
     def theirs() -> None:
@@ -32,7 +28,8 @@ def conv_training() -> None:
             torch.nn.functional.cross_entropy(model(images), labels).backward()
             optimiser.step()
 
-    first, _ = seconds(ours), theirs()
+    first = seconds(ours)
+    theirs()
     found = medians({"lossland train": lambda: seconds(ours), "PyTorch": lambda: seconds(theirs)})
     title = f"ResNet-20 training, batch 128 (compiling, apart: {first - found['lossland train']:.1f} s)"
     report(title, "images/s", {name: 1280 / time for name, time in found.items()})
@@ -43,9 +40,7 @@ def gradient_sweep() -> None:
 
     def ours() -> None:
         jax.clear_caches()
-        ll.sweep(
-            lambda seed: net.gradients_by_depth(net.init(jax.random.key(seed))[0], xs), {"seed": range(100)}
-        )
+        ll.sweep(lambda seed: net.gradients_by_depth(net.init(jax.random.key(seed))[0], xs), {"seed": range(100)})
 
     def theirs() -> None:
         for depth in range(1, 51):
@@ -55,16 +50,12 @@ def gradient_sweep() -> None:
     times = medians({"lossland sweep, compiling included": lambda: seconds(ours)}) | {
         "PyTorch loop, once": seconds(theirs)
     }
-    report(
-        "Input gradients, depths 1 to 50 x 100 seeds", "nets/s", {name: 5000 / t for name, t in times.items()}
-    )
+    report("Input gradients, depths 1 to 50 x 100 seeds", "nets/s", {name: 5000 / t for name, t in times.items()})
 
 
 def training_sweep() -> None:
-    data, axes = (
-        ll.load_data("digits").train,
-        {"depth": [4, 8, 12, 16, 20], "rate": [0.01, 0.03, 0.1, 0.3], "seed": range(5)},
-    )
+    data = ll.load_data("digits").train
+    axes: dict[str, Any] = {"depth": [4, 8, 12, 16, 20], "rate": [0.01, 0.03, 0.1, 0.3], "seed": range(5)}
 
     def final_loss(depth: Any, rate: Any, seed: Any, stack: int | None = None) -> Any:
         loss = ll.Objective(ll.nets.DeepMLP(64, 10, stack or depth, 32)).standardised(data[0])
@@ -72,13 +63,11 @@ def training_sweep() -> None:
         return ll.train(loss, data, recipe, jax.random.key(seed), depth=stack and depth).losses[-1]
 
     def loop() -> None:
-        for depth, rate, seed in itertools.product(*axes.values()):  # type: ignore[call-overload]
+        for depth, rate, seed in itertools.product(*axes.values()):
             final_loss(depth, rate, seed)
 
     times = {
         "lossland sweep": seconds(lambda: ll.sweep(partial(final_loss, stack=20), axes)),
         "a loop over lossland train": seconds(loop),
-    }  # type: ignore[arg-type]
-    report(
-        "100 training runs, compiling included, once", "runs/s", {name: 100 / t for name, t in times.items()}
-    )
+    }
+    report("100 training runs, compiling included, once", "runs/s", {name: 100 / t for name, t in times.items()})

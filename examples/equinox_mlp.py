@@ -21,9 +21,7 @@ def problem() -> tuple[Any, Any, Any]:
 
     @eqx.filter_jit
     def step(model: Any, moments: Any) -> Any:
-        updates, moments = optimiser.update(
-            eqx.filter_grad(lambda model: loss(model, data).mean())(model), moments
-        )
+        updates, moments = optimiser.update(eqx.filter_grad(lambda model: loss(model, data).mean())(model), moments)
         return eqx.apply_updates(model, updates), moments
 
     model = eqx.nn.MLP(2, "scalar", 16, 2, jax.nn.tanh, key=jax.random.key(0))

@@ -56,6 +56,5 @@ if __name__ == "__main__":
     _, model, windows = problem()
     directions = ll.random_directions(jax.random.key(1), model, 1)
     ll.plot.save(
-        ll.plot.curve(ll.surface(loss, model, windows, directions, x=np.linspace(-1, 1, 31))),
-        "nnx_transformer.png",
+        ll.plot.curve(ll.surface(loss, model, windows, directions, x=np.linspace(-1, 1, 31))), "nnx_transformer.png"
     )

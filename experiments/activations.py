@@ -49,13 +49,13 @@ def run(config: Config) -> xr.Dataset:
         loss = ll.Objective(MLP((64, 32, 10), activation)).standardised(data[0])
         doubled = jax.tree.map(lambda weights: 2 * weights, deep.init(key)[0])
         layers = deep.layers(doubled, loss.prepare(data[0][:128]))[:-1]
-        before, after = loss.net.init(key)[0], ll.train(loss, data, config.recipe, key).params
+        before: Any = loss.net.init(key)[0]
+        after = ll.train(loss, data, config.recipe, key).params
         moved = [
-            jnp.linalg.norm(b.weight - a.weight) / jnp.linalg.norm(a.weight)
-            for a, b in zip(before, after, strict=True)
+            jnp.linalg.norm(b.weight - a.weight) / jnp.linalg.norm(a.weight) for a, b in zip(before, after, strict=True)
         ]
         return {
-            "output": ACTIVATIONS[activation](z),
+            "output": ACTIVATIONS[activation](jnp.asarray(z)),
             "derivative": ll.input_gradients(ACTIVATIONS[activation], z),
             "signal": jnp.array([jnp.mean(layer.outputs**2) ** 0.5 for layer in layers]),
             "hidden_moved": moved[0],
@@ -72,9 +72,7 @@ def run(config: Config) -> xr.Dataset:
 def claims(result: xr.Dataset) -> list[ll.Claim]:
     last, step = result.signal.isel(layer=-1), result.sel(activation="step")
     return [
-        ll.claims.always(
-            "bounded activations: the last layer's signal", last.sel(activation=BOUNDED), most=1
-        ),
+        ll.claims.always("bounded activations: the last layer's signal", last.sel(activation=BOUNDED), most=1),
         ll.claims.always("unbounded ones: its log10", np.log10(last.drop_sel(activation=BOUNDED)), least=2),
         ll.claims.always("change of the weights below a step unit", step.hidden_moved, most=0),
         ll.claims.above("change of the weights above it", step.output_moved, 0.01),
@@ -86,10 +84,8 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
 
 def plot(result: xr.Dataset) -> Figure:
     figure = ll.plot.figure(13, 6)
-    top, bottom = figure.subfigures(2, 1, height_ratios=(1, 1.5))
-    for ax, name, colour in zip(
-        top.subplots(1, len(RANGES), sharey=True), RANGES, ll.plot.COLOURS, strict=True
-    ):
+    top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=(1, 1.5)).ravel()
+    for ax, name, colour in zip(top.subplots(1, len(RANGES), sharey=True), RANGES, ll.plot.COLOURS, strict=True):
         one = result.sel(activation=name).isel(seed=0)
         ax.plot(one.z, one.output, color=colour, linewidth=2, label="$f(z)$")
         ax.plot(one.z, one.derivative, "--", color="0.35", linewidth=1.2, label="$f\\,'(z)$")

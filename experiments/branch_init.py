@@ -11,17 +11,7 @@ from matplotlib.figure import Figure
 
 import lossland as ll
 
-from .common import (
-    LI_RECIPE,
-    Study,
-    bands,
-    dots,
-    gap,
-    over_seeds,
-    scores,
-    subject,
-    sweep_past_divergence,
-)
+from .common import LI_RECIPE, Study, bands, dots, gap, over_seeds, scores, subject, sweep_past_divergence
 from .runner import main
 
 INITS = {"He": "same", "small": "small", "zero scale": "zero_scale", "Fixup": "fixup"}
@@ -60,9 +50,7 @@ def run(config: Config) -> xr.Dataset:
         return {"before": before, "after": after, "curve": curve, "error": scores(trained, data)[1]}
 
     axes: Any = {"init": INITS, "task": range(len(TASKS)), "seed": config.seed_list}
-    result = sweep_past_divergence(
-        study, axes, dims={"curve": ["step"]}, coords={"step": window * np.arange(1, 21)}
-    )
+    result = sweep_past_divergence(study, axes, dims={"curve": ["step"]}, coords={"step": window * np.arange(1, 21)})
     return result.assign_coords(task=list(TASKS))
 
 
@@ -70,14 +58,10 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     digits, gentle = result.sel(task=TASKS[1]), result.drop_sel(init="He")
     growth = gap(gentle.after, TASKS[2], TASKS[0], dim="task")
     return [
-        ll.claims.always(
-            "small, zero scale, Fixup: branch over shortcut at the start", gentle.before, most=0.05
-        ),
+        ll.claims.always("small, zero scale, Fixup: branch over shortcut at the start", gentle.before, most=0.05),
         ll.claims.always("their training error on ten digits", gentle.error.sel(task=TASKS[1]), most=0.05),
         ll.claims.above("He's training error (1 if diverged)", digits.error.sel(init="He").fillna(1), 0.2),
-        ll.claims.always(
-            "their branch over shortcut after the easy task", gentle.after.sel(task=TASKS[0]), most=0.1
-        ),
+        ll.claims.always("their branch over shortcut after the easy task", gentle.after.sel(task=TASKS[0]), most=0.1),
         ll.claims.above("that ratio, hard task less easy", growth.mean("init", skipna=False), 0),
     ]
 

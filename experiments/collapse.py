@@ -12,10 +12,7 @@ from matplotlib.figure import Figure
 import lossland as ll
 from lossland.nets import MLP
 
-from .common import (
-    Study,
-    stack,
-)
+from .common import Study, stack
 from .runner import main
 
 
@@ -39,27 +36,18 @@ def run(config: Config) -> xr.Dataset:
     def compare(activation: Any, seed: int) -> xr.Dataset:
         net = MLP(config.sizes, activation)
         loss = ll.Objective(net).standardised(data.train[0])
-        params, x = (
-            ll.train(loss, data.train, config.recipe, jax.random.key(seed)).params,
-            loss.prepare(data.test[0]),
-        )
+        params, x = (ll.train(loss, data.train, config.recipe, jax.random.key(seed)).params, loss.prepare(data.test[0]))
         single, product = ll.nets.collapse(replace(net, activation="linear"), params)
         deep, flat = np.asarray(net.apply(params, x)), np.asarray(single.apply(product, x))
         miss = np.linalg.norm(deep - flat) / np.linalg.norm(deep)
-        return xr.Dataset(
-            {"deep": ("logit", deep[:60].ravel()), "single": ("logit", flat[:60].ravel()), "miss": miss}
-        )
+        return xr.Dataset({"deep": ("logit", deep[:60].ravel()), "single": ("logit", flat[:60].ravel()), "miss": miss})
 
-    return stack(
-        "activation", ["linear", "tanh"], lambda name: stack("seed", config.seed_list, partial(compare, name))
-    )
+    return stack("activation", ["linear", "tanh"], lambda name: stack("seed", config.seed_list, partial(compare, name)))
 
 
 def claims(result: xr.Dataset) -> list[ll.Claim]:
     return [
-        ll.claims.always(
-            "linear net: relative miss of the one layer", result.miss.sel(activation="linear"), most=1e-5
-        ),
+        ll.claims.always("linear net: relative miss of the one layer", result.miss.sel(activation="linear"), most=1e-5),
         ll.claims.always("tanh net: the same", result.miss.sel(activation="tanh"), least=0.1),
     ]
 
@@ -75,16 +63,11 @@ def plot(result: xr.Dataset) -> Figure:
         one = result.sel(activation=name).isel(seed=0)
         ax.axline((0, 0), slope=1, color="0.6", linewidth=0.8, zorder=0)
         ax.scatter(one.single, one.deep, 5, colour, label=f"relative miss {float(one.miss):.1e}")
-        ax.set(
-            xlabel=f"logit of the matrices' product ({single:,} parameters)",
-            ylabel=f"logit of the net ({deep:,})",
-        )
+        ax.set(xlabel=f"logit of the matrices' product ({single:,} parameters)", ylabel=f"logit of the net ({deep:,})")
         ax.legend(frameon=False, fontsize=9, loc="upper left")
     shape = "-".join(map(str, sizes))
     titles = ["a linear 2-2-1 net (biases in the circles)", "the one layer that equals it"]
-    ll.plot.letter(
-        axes.flat, titles + [f"{name} {shape}, trained on digits" for name in result.activation.values]
-    )
+    ll.plot.letter(axes.flat, titles + [f"{name} {shape}, trained on digits" for name in result.activation.values])
     return figure
 
 

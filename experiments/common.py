@@ -95,14 +95,10 @@ def stack(dim: str, labels: Iterable[Any], make: Callable[[Any], xr.Dataset]) ->
     """`make(label)` for each label, along a new dimension."""
     labels = list(labels)
     parts = [make(label).expand_dims({dim: [label]}) for label in labels]
-    return xr.concat(parts, dim, data_vars="all", join="outer", combine_attrs="drop_conflicts").sel(
-        {dim: labels}
-    )
+    return xr.concat(parts, dim, data_vars="all", join="outer", combine_attrs="drop_conflicts").sel({dim: labels})
 
 
-def gap(
-    values: xr.DataArray, first: str = "residual", second: str = "plain", dim: str = "net"
-) -> xr.DataArray:
+def gap(values: xr.DataArray, first: str = "residual", second: str = "plain", dim: str = "net") -> xr.DataArray:
     """The first less the second, seed by seed."""
     return values.sel({dim: first}) - values.sel({dim: second})
 

@@ -40,16 +40,17 @@ def run(config: Config) -> xr.Dataset:
     def study(kind: str, seed: int) -> xr.Dataset:
         train_key, direction_key, key = jax.random.split(jax.random.key(seed), 3)
         net = ll.train(config.loss(kind, config.depth, config.width), data, config.recipe, train_key)
-        problem: Any = net.loss, net.params, part
         options: Any = {"state": net.state, "key": key, "select": WEIGHTS}
         directions = ll.random_directions(direction_key, net.params)
-        ratios = ll.curvature_map(*problem, directions, tol=0.02, **square(config.points), **options)
-        spectrum = ll.spectrum(*problem, k=1, **options).isel(rank=0, drop=True)
+        ratios = ll.curvature_map(net.loss, net.params, part, directions, tol=0.02, **square(config.points), **options)
+        spectrum = ll.spectrum(net.loss, net.params, part, k=1, **options).isel(rank=0, drop=True)
         return ratios[["loss", "ratio"]].assign(
             density=("bin", spectrum.density.values),
             eigenvalue=("bin", spectrum.eigenvalue.values),
-            **{name: spectrum[name] for name in ("trace", "trace_stderr")},
-            **{end: spectrum[end].where(spectrum[f"{end}_converged"]) for end in ("largest", "smallest")},
+            trace=spectrum.trace,
+            trace_stderr=spectrum.trace_stderr,
+            largest=spectrum.largest.where(spectrum.largest_converged),
+            smallest=spectrum.smallest.where(spectrum.smallest_converged),
         )
 
     return stack("net", KINDS, lambda kind: stack("seed", config.seed_list, partial(study, kind)))
@@ -62,9 +63,7 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
             gap(result.ratio.mean(["x", "y"], skipna=False)),
             0,
         ),
-        ll.claims.below(
-            "log10 of the largest eigenvalue at the minimum, the same", gap(np.log10(result.largest)), 0
-        ),  # type: ignore[arg-type]
+        ll.claims.below("log10 of the largest eigenvalue at the minimum, the same", gap(np.log10(result.largest)), 0),
         ll.claims.always("smallest eigenvalue at the minimum, either net", result.smallest, most=0),
     ]
 
@@ -80,16 +79,14 @@ def plot(result: xr.Dataset) -> Figure:
         ll.plot.contour(one, row[1], variable="ratio", scale=ratios, levels=[0.1, 0.25, 0.5, 1])
         row[2].semilogy(one.eigenvalue, one.density / one.density.max(), color=COLOURS[kind])
         row[2].set(
-            xlabel="eigenvalue (each net on its own scale)",
-            ylabel="density, relative to its peak",
-            ylim=(1e-6, 2),
+            xlabel="eigenvalue (each net on its own scale)", ylabel="density, relative to its peak", ylim=(1e-6, 2)
         )
         ends = f"from {one.smallest:.3g} to {one.largest:.3g}, trace {one.trace:.3g} ± {one.trace_stderr:.1g}"
         titles += [f"{kind}: loss", f"{kind}: negative curvature", f"spectrum at the minimum:\n{ends}"]
     ll.plot.letter(axes.flat, titles)
     config = ll.settings(result)
     figure.suptitle(
-        f"Curvature of {config['depth']}-layer {subject(result)}, on {config['examples']} training examples (the first seed)",
+        f"Curvature of {config['depth']}-layer {subject(result)}, on {config['examples']} examples (first seed)",
         fontsize=11,
     )
     return figure

@@ -9,25 +9,11 @@ from matplotlib.figure import Figure
 
 import lossland as ll
 
-from .common import (
-    LI_RECIPE,
-    Study,
-    bands,
-    gap,
-    log_ticks,
-    over_seeds,
-    scores,
-    subject,
-    sweep_past_divergence,
-)
+from .common import LI_RECIPE, Study, bands, gap, log_ticks, over_seeds, scores, subject, sweep_past_divergence
 from .runner import main
 
 LOOKS_LINEAR = {"placement": "preactivation", "norm": "none", "activation": "crelu", "init": "looks_linear"}
-NETS: dict[str, Any] = {
-    "plain": ("plain", {}),
-    "residual": ("residual", {}),
-    "looks-linear": ("plain", LOOKS_LINEAR),
-}
+NETS: dict[str, Any] = {"plain": ("plain", {}), "residual": ("residual", {}), "looks-linear": ("plain", LOOKS_LINEAR)}
 
 
 @dataclass(frozen=True)
@@ -63,9 +49,7 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
         ll.claims.above("plain: training error, deepest less shallowest", rise.sel(net="plain"), 0.1),
         ll.claims.below("residual: the same", rise.sel(net="residual"), 0.01),
         ll.claims.below("deepest: test error, residual less plain", gap(deepest.test), 0),
-        ll.claims.below(
-            "deepest: training error, looks-linear less plain", gap(deepest.train, "looks-linear"), 0
-        ),
+        ll.claims.below("deepest: training error, looks-linear less plain", gap(deepest.train, "looks-linear"), 0),
     ]
 
 

@@ -70,7 +70,9 @@ def _study(config: Config, net: ll.Checkpoint, test: Any, seed: int) -> xr.Datas
     lengths = np.arange(len(blocks) + 1)
     # In a plain net the only path is the longest.
     carried = (
-        lengths == len(blocks) if net.net.block.shortcut == "none" else np.array(list(map(gradient, lengths)))
+        lengths == len(blocks)
+        if net.net.block.shortcut == "none"
+        else np.array([gradient(k) for k in lengths.tolist()])
     )
     carried = carried * special.comb(len(blocks), lengths)
     variables = {
@@ -86,9 +88,7 @@ def _study(config: Config, net: ll.Checkpoint, test: Any, seed: int) -> xr.Datas
 def run(config: Config) -> xr.Dataset:
     def ours(kind: str, seed: int) -> xr.Dataset:
         data, loss = config.load(), config.loss(kind, config.depth, config.width)
-        return _study(
-            config, ll.train(loss, data.train, config.recipe, jax.random.key(seed)), data.test, seed
-        )
+        return _study(config, ll.train(loss, data.train, config.recipe, jax.random.key(seed)), data.test, seed)
 
     def theirs(kind: str, seed: int) -> xr.Dataset:
         return _study(config, config.li_net(kind), config.load_cifar().test, seed)
@@ -120,9 +120,7 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
                 f"{source}: error added by deleting a typical residual block", harm.sel(net="residual"), 0.05
             ),
             ll.claims.above(f"{source}: the same for a plain block", harm.sel(net="plain"), 0.3),
-            ll.claims.below(
-                f"{source}: error after two swaps, residual less plain", gap(one.swapped.sel(damage=2)), 0
-            ),
+            ll.claims.below(f"{source}: error after two swaps, residual less plain", gap(one.swapped.sel(damage=2)), 0),
             ll.claims.below(f"{source}: mean path length, by gradient less by count", shortening, 0),
         ]
     return found
@@ -130,7 +128,8 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
 
 def plot(result: xr.Dataset) -> Figure:
     figure, axes = ll.plot.panels(result.sizes["source"], 4, (3.5, 3.2), squeeze=False)
-    titles, errors = [], {"ylabel": "test error, %", "ylim": (0, 100)}
+    errors: dict[str, Any] = {"ylabel": "test error, %", "ylim": (0, 100)}
+    titles = []
     for row, source in zip(axes, result.source.values, strict=True):
         one = _part(result, source)
         bands(100 * one.without_one, row[0], xlabel="block deleted", **errors)
@@ -138,24 +137,12 @@ def plot(result: xr.Dataset) -> Figure:
         for kind in KINDS:
             row[2].scatter(one.tau.sel(net=kind), 100 * one.swapped.sel(net=kind), 12, COLOURS[kind])
         row[2].set(xlabel="Kendall's tau of the order", xinverted=True, **errors)
-        row[3].bar(
-            one.length,
-            stats.binom.pmf(one.length, one.sizes["block"], 0.5),
-            color="0.8",
-            label="of the paths",
-        )
-        ll.plot.band(
-            one.share.sel(net="residual"), row[3], color=COLOURS["residual"], label="of the gradient"
-        )
+        row[3].bar(one.length, stats.binom.pmf(one.length, one.sizes["block"], 0.5), color="0.8", label="of the paths")
+        ll.plot.band(one.share.sel(net="residual"), row[3], color=COLOURS["residual"], label="of the gradient")
         row[3].set(xlabel="branches on the path", ylabel="share")
         row[3].legend(frameon=False, fontsize=8)
         name = subject(result) if source == "trained here" else "Li et al.'s ResNet-56s"
-        titles += [
-            f"{name}:\ndeleting one block",
-            "deleting several",
-            "swapping blocks",
-            "paths of the residual net",
-        ]
+        titles += [f"{name}:\ndeleting one block", "deleting several", "swapping blocks", "paths of the residual net"]
     ll.plot.letter(axes.flat, titles)
     figure.suptitle(f"Lesions of trained nets ({over_seeds(result)})", fontsize=11)
     return figure

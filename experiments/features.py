@@ -38,10 +38,7 @@ def run(config: Config) -> xr.Dataset:
     (x, y), (test_x, test_y) = data.train, data.test
 
     def features(params: Any, images: np.ndarray) -> list[np.ndarray]:
-        return [
-            images,
-            *(np.asarray(layer.outputs) for layer in net.layers(params, loss.prepare(images))[:-1]),
-        ]
+        return [images, *(np.asarray(layer.outputs) for layer in net.layers(params, loss.prepare(images))[:-1])]
 
     def probes(params: Any) -> list[float]:
         few = slice(config.probe_examples)
@@ -54,23 +51,14 @@ def run(config: Config) -> xr.Dataset:
         hidden = features(params, x)[1:]
         liveliest = [np.argsort(-outputs.std(0))[:SHOWN_UNITS] for outputs in hidden]
         favourites = [
-            np.argsort(-outputs[:, units], axis=0)[:STRONGEST]
-            for outputs, units in zip(hidden, liveliest, strict=True)
+            np.argsort(-outputs[:, units], axis=0)[:STRONGEST] for outputs, units in zip(hidden, liveliest, strict=True)
         ]
         variables = {
             "probe": (("weights", "layer"), [probes(net.init(key)[0]), probes(params)]),
-            "filters": (
-                ("unit", "row", "column"),
-                np.asarray(params[0].weight).T[liveliest[0]].reshape(-1, 8, 8),
-            ),
-            "favourites": (
-                ("hidden", "unit", "row", "column"),
-                [x[chosen].mean(0)[..., 0] for chosen in favourites],
-            ),
+            "filters": (("unit", "row", "column"), np.asarray(params[0].weight).T[liveliest[0]].reshape(-1, 8, 8)),
+            "favourites": (("hidden", "unit", "row", "column"), [x[chosen].mean(0)[..., 0] for chosen in favourites]),
         }
-        return xr.Dataset(
-            variables, {"weights": ["untrained", "trained"], "layer": np.arange(len(hidden) + 1)}
-        )
+        return xr.Dataset(variables, {"weights": ["untrained", "trained"], "layer": np.arange(len(hidden) + 1)})
 
     return stack("seed", config.seed_list, study)
 
@@ -85,7 +73,7 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
 
 def plot(result: xr.Dataset) -> Figure:
     figure, one = ll.plot.figure(12, 4.4), result.isel(seed=0)
-    left, right = figure.subfigures(1, 2, width_ratios=(1.7, 1))
+    left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=(1.7, 1)).ravel()
     cells = left.subplots(1 + one.sizes["hidden"], SHOWN_UNITS, subplot_kw={"xticks": [], "yticks": []})
     limit = float(np.abs(one.filters).max())
     for unit in range(SHOWN_UNITS):
@@ -96,18 +84,12 @@ def plot(result: xr.Dataset) -> Figure:
     for row, ax in enumerate(cells[:, 0]):
         ax.set_ylabel(f"layer {row}" if row else "filters")
     left.suptitle(
-        f"(a) each layer's {SHOWN_UNITS} most varying units: first-layer filters, and the mean of\nthe {STRONGEST} digits that drive a unit most",
+        f"(a) each layer's {SHOWN_UNITS} most varying units: first-layer filters, and the mean of\n"
+        f"the {STRONGEST} digits that drive a unit most",
         fontsize=10,
     )
     ax = right.subplots()
-    bands(
-        100 * result.probe,
-        ax,
-        "weights",
-        xlabel="layer (0: pixels)",
-        ylabel="test accuracy, %",
-        xticks=result.layer,
-    )
+    bands(100 * result.probe, ax, "weights", xlabel="layer (0: pixels)", ylabel="test accuracy, %", xticks=result.layer)
     ax.set_title(f"(b) a linear probe fitted on {ll.settings(result)['probe_examples']} digits", fontsize=10)
     return figure
 

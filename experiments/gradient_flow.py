@@ -39,22 +39,13 @@ def run(config: Config) -> xr.Dataset:
         loss: Any = config.loss(net, config.depth, config.width, placement="preactivation", **options)
 
         def training_loss(params: Any) -> jax.Array:
-            return loss.score(loss.net.forward(params, loss.prepare(x), mode="train").output, y)[
-                "loss"
-            ].mean()
+            return loss.score(loss.net.forward(params, loss.prepare(x), mode="train").output, y)["loss"].mean()
 
         by_layer = ll.gradient_norms(jax.grad(training_loss)(loss.net.init(jax.random.key(seed))[0]))
         return jnp.stack([by_layer["blocks/layer1"], by_layer["blocks/layer2"]], axis=1).ravel()
 
-    axes: Any = {
-        "activation": ACTIVATION_INITS,
-        "norm": ["none", "batch"],
-        "net": KINDS,
-        "seed": config.seed_list,
-    }
-    return sweep_past_divergence(
-        norms, axes, dims={"value": ["layer"]}, coords={"layer": np.arange(2, config.depth)}
-    )
+    axes: Any = {"activation": ACTIVATION_INITS, "norm": ["none", "batch"], "net": KINDS, "seed": config.seed_list}
+    return sweep_past_divergence(norms, axes, dims={"value": ["layer"]}, coords={"layer": np.arange(2, config.depth)})
 
 
 def claims(result: xr.Dataset) -> list[ll.Claim]:
@@ -65,20 +56,13 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     unnormalised = gap(logs.sel(activation="relu", norm="none").isel(layer=0))
     return [
         ll.claims.below(
-            "plain sigmoid: log10 of first over last layer's gradient",
-            plain.sel(activation="sigmoid", norm="none"),
-            -6,
+            "plain sigmoid: log10 of first over last layer's gradient", plain.sel(activation="sigmoid", norm="none"), -6
         ),
         ll.claims.near("the same with shortcuts", residual.sel(activation="sigmoid", norm="none"), 0, 2),
-        ll.claims.near(
-            "the same, plain ReLU with He's weights", plain.sel(activation="relu", norm="none"), 0, 2
-        ),
+        ll.claims.near("the same, plain ReLU with He's weights", plain.sel(activation="relu", norm="none"), 0, 2),
         ll.claims.near("plain ReLU with batch norm: growth a layer", growth, 1.21, 0.05),
         ll.claims.always(
-            "shortcuts and batch norm, any activation: that log10",
-            residual.sel(norm="batch"),
-            least=-2,
-            most=2,
+            "shortcuts and batch norm, any activation: that log10", residual.sel(norm="batch"), least=-2, most=2
         ),
         ll.claims.above("ReLU without norm: log10 of residual over plain gradient", unnormalised, 2),
     ]
@@ -91,12 +75,9 @@ def plot(result: xr.Dataset) -> Figure:
         bands(result.value.sel(norm=norm, activation=activation), ax, legend=ax is axes[0, 0], yscale="log")
         low, high = ax.get_ylim()
         ax.set(ylim=(min(low, 1e-3), max(high, 1e5)), xlabel="layer, from the input", ylabel="gradient norm")
-    ll.plot.letter(
-        axes.flat, [f"{a}, {'batch norm' if norm == 'batch' else 'no normalisation'}" for norm, a in cases]
-    )
+    ll.plot.letter(axes.flat, [f"{a}, {'batch norm' if norm == 'batch' else 'no normalisation'}" for norm, a in cases])
     figure.suptitle(
-        f"Gradient of the loss by layer at initialisation, {subject(result)} ({over_seeds(result)})",
-        fontsize=11,
+        f"Gradient of the loss by layer at initialisation, {subject(result)} ({over_seeds(result)})", fontsize=11
     )
     return figure
 

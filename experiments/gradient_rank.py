@@ -38,9 +38,7 @@ def run(config: Config) -> xr.Dataset:
         x, y = jnp.asarray(data[0])[chosen].astype(float), jnp.asarray(data[1])[chosen]
         state = loss.calibrate(params, (x, y)) if state is None else state
         # With the statistics fixed, an image enters only its own term of the sum.
-        return ll.relative_effective_rank(
-            jax.grad(lambda x: loss(params, (x, y), state)["loss"].sum())(x), key
-        )
+        return ll.relative_effective_rank(jax.grad(lambda x: loss(params, (x, y), state)["loss"].sum())(x), key)
 
     def at_start(net: str, depth: int, seed: jax.Array) -> jax.Array:
         loss = config.loss(NETS[net][0], depth, config.width, scale=NETS[net][1], placement="preactivation")
@@ -48,14 +46,11 @@ def run(config: Config) -> xr.Dataset:
         return whiteness(loss, loss.net.init(weights_key)[0], None, config.load().train, batch_key)
 
     axes = {"net": NETS, "depth": config.depths, "seed": config.seed_list}
-    result = ll.sweep(at_start, axes, static=["depth"]).rename(value="at_start")  # type: ignore[arg-type]
+    result = ll.sweep(at_start, axes, static=["depth"]).rename(value="at_start")
     if config.checkpoints or config.cifar:
         data, compiled = config.load_cifar().train, jax.jit(whiteness, static_argnums=0)
         ranks = [
-            [
-                compiled(net.loss, net.params, net.state, data, jax.random.key(seed))
-                for seed in config.seed_list
-            ]
+            [compiled(net.loss, net.params, net.state, data, jax.random.key(seed)) for seed in config.seed_list]
             for net in map(config.li_net, KINDS)
         ]
         result["trained"] = xr.DataArray(ranks, {"li_net": list(KINDS), "seed": result.seed})
@@ -67,15 +62,11 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     found = [
         ll.claims.above("plain net's relative rank, deepest less shallowest", plain[-1] - plain[0], 0),
         ll.claims.below("at the greatest depth, residual less plain", gap(deepest), 0),
-        ll.claims.below(
-            "the same, scaled residual less residual", gap(deepest, "scaled residual", "residual"), 0
-        ),
+        ll.claims.below("the same, scaled residual less residual", gap(deepest, "scaled residual", "residual"), 0),
     ]
     if "trained" in result:
         found.append(
-            ll.claims.below(
-                "Li et al.'s trained pair, residual less plain", gap(result.trained, dim="li_net"), 0
-            )
+            ll.claims.below("Li et al.'s trained pair, residual less plain", gap(result.trained, dim="li_net"), 0)
         )
     return found
 
@@ -87,12 +78,8 @@ def plot(result: xr.Dataset) -> Figure:
     log_ticks(axes[0], result.depth)
     if "trained" in result:
         dots(result.trained, axes[1], "li_net", xlabel=label, xlim=(0, 1.1 * result.trained.max()))
-    ll.plot.letter(
-        axes, [f"{subject(result)}, at initialisation", "trained ResNet-56s on CIFAR-10, a dot a batch"]
-    )
-    figure.suptitle(
-        f"Input gradients of {ll.settings(result)['images']} images\n({over_seeds(result)})", fontsize=10
-    )
+    ll.plot.letter(axes, [f"{subject(result)}, at initialisation", "trained ResNet-56s on CIFAR-10, a dot a batch"])
+    figure.suptitle(f"Input gradients of {ll.settings(result)['images']} images\n({over_seeds(result)})", fontsize=10)
     return figure
 
 

@@ -10,15 +10,7 @@ from matplotlib.figure import Figure
 
 import lossland as ll
 
-from .common import (
-    KINDS,
-    LI_RECIPE,
-    Study,
-    gap,
-    square,
-    stack,
-    subject,
-)
+from .common import KINDS, LI_RECIPE, Study, gap, square, stack, subject
 from .runner import main
 
 
@@ -35,13 +27,9 @@ class Config(Study):
 
 
 PRESETS = {
-    "smoke": Config(
-        depths=(4,), widths=(8, 12), wide_depth=4, recipe=ll.Recipe(steps=10), points=3, slices=1, seeds=2
-    ),
+    "smoke": Config(depths=(4,), widths=(8, 12), wide_depth=4, recipe=ll.Recipe(steps=10), points=3, slices=1, seeds=2),
     "default": Config(),
-    "paper": Config(
-        widths=(16, 32, 64, 128), wide_depth=56, recipe=LI_RECIPE, points=51, seeds=3, cifar=True
-    ),
+    "paper": Config(widths=(16, 32, 64, 128), wide_depth=56, recipe=LI_RECIPE, points=51, seeds=3, cifar=True),
 }
 
 
@@ -79,14 +67,10 @@ def run(config: Config) -> xr.Dataset:
         )
 
     def pair(index: int) -> xr.Dataset:
-        return stack(
-            "net", KINDS, lambda kind: stack("seed", config.seed_list, partial(study, *shapes[index], kind))
-        )
+        return stack("net", KINDS, lambda kind: stack("seed", config.seed_list, partial(study, *shapes[index], kind)))
 
     depths, widths = np.transpose(shapes)
-    return stack("model", range(len(shapes)), pair).assign_coords(
-        depth=("model", depths), width=("model", widths)
-    )
+    return stack("model", range(len(shapes)), pair).assign_coords(depth=("model", depths), width=("model", widths))
 
 
 def claims(result: xr.Dataset) -> list[ll.Claim]:
@@ -95,14 +79,10 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     by_width = mean.isel(model=(mean.depth == config["wide_depth"]).values).sortby("width").basin_area
     widening = by_width.isel(model=-1) - by_width.isel(model=0)
     return [
-        ll.claims.above(
-            "shallowest: basin area (loss under 1), residual less plain", gap(first.basin_area), 0
-        ),
+        ll.claims.above("shallowest: basin area (loss under 1), residual less plain", gap(first.basin_area), 0),
         ll.claims.above("deepest: the same", gap(deepest.basin_area), 0),
         ll.claims.below("deepest: share that is not convex, residual less plain", gap(deepest.nonconvex), 0),
-        ll.claims.above(
-            "plain: test error, deepest less shallowest", (deepest - first).test_error.sel(net="plain"), 0
-        ),
+        ll.claims.above("plain: test error, deepest less shallowest", (deepest - first).test_error.sel(net="plain"), 0),
         ll.claims.above("plain: basin area, widest less narrowest", widening.sel(net="plain"), 0),
         ll.claims.above("residual: the same", widening.sel(net="residual"), 0),
     ]
@@ -116,17 +96,15 @@ def plot(result: xr.Dataset) -> Figure:
         ll.plot.contour(
             one.isel(seed=0), ax, scale=scale, colorbar=False, levels=[0.03, 0.1, 0.3, 1, 2, 3, 10, 100, 1e4]
         )
-        title = f"{KINDS[row]}, depth {int(one.depth)}, width {int(one.width)}\ntest error {one.test_error.mean():.1%}\n"
+        title = (
+            f"{KINDS[row]}, depth {int(one.depth)}, width {int(one.width)}\ntest error {one.test_error.mean():.1%}\n"
+        )
         area = f"basin {one.basin_area.mean():.0%} ± {one.basin_area.std():.0%}, not convex {one.nonconvex.mean():.0%}"
         ax.set_title(title + area, fontsize=9)
         ax.label_outer()
     ll.plot.add_colorbar(figure.axes, scale, "training loss")
-    counts = (
-        f"means over {result.sizes['seed']} seeds of {result.sizes['slice']} slices each, ± their deviation"
-    )
-    figure.suptitle(
-        f"Loss surfaces, {subject(result)} (pictures: the first slice; numbers: {counts})", fontsize=11
-    )
+    counts = f"means over {result.sizes['seed']} seeds of {result.sizes['slice']} slices, ± deviation"
+    figure.suptitle(f"Loss surfaces, {subject(result)} (pictures: the first slice; numbers: {counts})", fontsize=11)
     return figure
 
 

@@ -48,10 +48,7 @@ def run(config: Config) -> xr.Dataset:
     data = config.load().train
 
     def study(net: str, depth: jax.Array, rate: jax.Array, seed: jax.Array) -> dict[str, jax.Array]:
-        loss, recipe = (
-            config.loss(net, max(config.depths), config.width),
-            replace(config.recipe, learning_rate=rate),
-        )
+        loss, recipe = (config.loss(net, max(config.depths), config.width), replace(config.recipe, learning_rate=rate))
         trained = ll.train(loss, data, recipe, jax.random.key(seed), depth=depth)
         return {
             "loss": scores(trained, data, depth=depth)[0],
@@ -75,58 +72,35 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     # A run that never reaches the target counts as needing just the steps that it had.
     steps = deepest.fewest_steps.clip(max=ll.settings(result)["recipe"]["steps"])
     return [
-        ll.claims.above(
-            "deepest: largest stable rate, residual less plain", gap(deepest.stable_rate.fillna(0)), 0
-        ),
+        ll.claims.above("deepest: largest stable rate, residual less plain", gap(deepest.stable_rate.fillna(0)), 0),
         ll.claims.below(f"deepest: steps to a loss of {TARGET_LOSS}, residual less plain", gap(steps), 0),
-        ll.claims.below(
-            "deepest: share of poor minima, residual less plain", gap(deepest.poor.astype(float)), 0
-        ),
+        ll.claims.below("deepest: share of poor minima, residual less plain", gap(deepest.poor.astype(float)), 0),
     ]
 
 
 def plot(result: xr.Dataset) -> Figure:
     figure = ll.plot.figure(11.5, 7)
-    top, bottom = figure.subfigures(2, 1)
+    top, bottom = figure.subfigures(2, 1, squeeze=False).ravel()
     maps, axes = top.subplots(1, 2, sharey=True), bottom.subplots(1, 3)
     for ax, kind in zip(maps, KINDS, strict=True):
         medians = result.loss.sel(net=kind).fillna(np.inf).median("seed").values
         image = ax.imshow(medians, norm=LogNorm(1e-3, 3), origin="lower", aspect="auto")
         for (row, column), value in np.ndenumerate(medians):
             text = f"{value:.2g}" if np.isfinite(value) else "NaN"
-            ax.text(
-                column,
-                row,
-                text,
-                ha="center",
-                va="center",
-                size=7.5,
-                color="white" if value < 0.2 else "black",
-            )
+            ax.text(column, row, text, ha="center", va="center", size=7.5, color="white" if value < 0.2 else "black")
         ax.set_xticks(range(result.sizes["rate"]), [f"{rate:g}" for rate in result.rate.values])
         ax.set_yticks(range(result.sizes["depth"]), result.depth.values)
         ax.set(xlabel="peak learning rate", ylabel="depth")
     top.colorbar(image, ax=maps, label="final training loss (median)", extend="both")
-    bands(
-        result.stable_rate,
-        axes[0],
-        yscale="log",
-        ylabel=f"largest rate that ends under {0.9 * CHANCE_LOSS:.2f}",
-    )
+    bands(result.stable_rate, axes[0], yscale="log", ylabel=f"largest rate that ends under {0.9 * CHANCE_LOSS:.2f}")
     bands(result.fewest_steps, axes[1], ylabel=f"steps to a loss of {TARGET_LOSS}, best rate", ylim=(0, None))
     for kind, marker in zip(KINDS, "ox", strict=True):
-        axes[2].plot(
-            result.depth, 100 * result.poor.sel(net=kind).mean("seed"), marker=marker, color=COLOURS[kind]
-        )
+        axes[2].plot(result.depth, 100 * result.poor.sel(net=kind).mean("seed"), marker=marker, color=COLOURS[kind])
     axes[2].set(xlabel="depth", ylabel=f"seeds ending over {TARGET_LOSS}, best rate, %", ylim=(-4, 104))
     for ax in axes:
         log_ticks(ax, result.depth)
-    ll.plot.letter(
-        [*maps, *axes], [*KINDS, "largest stable rate", "speed (crosses: never reached)", "poor minima"]
-    )
-    figure.suptitle(
-        f"Learning rate and depth, {subject(result)} with batch norm ({over_seeds(result)})", fontsize=11
-    )
+    ll.plot.letter([*maps, *axes], [*KINDS, "largest stable rate", "speed (crosses: never reached)", "poor minima"])
+    figure.suptitle(f"Learning rate and depth, {subject(result)} with batch norm ({over_seeds(result)})", fontsize=11)
     return figure
 
 

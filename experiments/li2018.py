@@ -23,11 +23,7 @@ class Config(Study):
     scratch: Path | None = None
 
 
-PRESETS = {
-    "smoke": Config(cifar=False, points=5, tolerance=0.05),
-    "default": Config(),
-    "paper": Config(tolerance=None),
-}
+PRESETS = {"smoke": Config(cifar=False, points=5, tolerance=0.05), "default": Config(), "paper": Config(tolerance=None)}
 
 
 def run(config: Config) -> xr.Dataset:
@@ -48,15 +44,8 @@ def run(config: Config) -> xr.Dataset:
             out = config.scratch / f"li2018-{name}-{len(data[1])}-{config.tolerance}-{config.seed}.nc"
         sampling = {"rtol": config.tolerance, "atol": config.tolerance, "strata": data[1], "key": key}
         return ll.surface(
-            net.loss,
-            net.params,
-            data,
-            directions,
-            state=net.state,
-            out=out,
-            **square(config.points),
-            **sampling,
-        )  # type: ignore[arg-type]
+            net.loss, net.params, data, directions, state=net.state, out=out, **square(config.points), **sampling
+        )
 
     return stack("net", KINDS, surface).assign(images=len(data[1]))
 

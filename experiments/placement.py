@@ -61,25 +61,16 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
 
     return [
         ll.claims.always(
-            "negative share of a branch that ends in ReLU",
-            result.negative.sel(order="ReLU before addition"),
-            most=0,
+            "negative share of a branch that ends in ReLU", result.negative.sel(order="ReLU before addition"), most=0
         ),
         ll.claims.always(
-            "the same for LeakyReLU",
-            result.negative.sel(order="LeakyReLU before addition"),
-            least=1e-9,
-            most=0.1,
+            "the same for LeakyReLU", result.negative.sel(order="LeakyReLU before addition"), least=1e-9, most=0.1
         ),
-        ll.claims.above(
-            "test error over the original's: norm after addition", over_original("norm after addition"), 0
-        ),
+        ll.claims.above("test error over the original's: norm after addition", over_original("norm after addition"), 0),
         ll.claims.above(
             "test error over the original's: ReLU before addition", over_original("ReLU before addition"), 0
         ),
-        ll.claims.below(
-            "test error over the original's: full pre-activation", over_original("full pre-activation"), 0
-        ),
+        ll.claims.below("test error over the original's: full pre-activation", over_original("full pre-activation"), 0),
     ]
 
 
@@ -90,8 +81,7 @@ def plot(result: xr.Dataset) -> Figure:
     dots(100 * result.negative, axes[2], "order", xlabel="negative share of the branches' magnitude, %")
     ll.plot.letter(axes, ["fit", "generalisation", "can a branch subtract?"])
     figure.suptitle(
-        f"Residual {subject(result)}, {ll.settings(result)['depth']} layers (a dot a seed; bars: means)",
-        fontsize=11,
+        f"Residual {subject(result)}, {ll.settings(result)['depth']} layers (a dot a seed; bars: means)", fontsize=11
     )
     return figure
 

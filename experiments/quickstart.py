@@ -1,6 +1,7 @@
 """A plain and a residual net of equal depth, trained alike on digits: their gradients and loss surfaces."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -61,22 +62,16 @@ def run(config: Config) -> xr.Dataset:
         )
 
     losses = {kind: config.loss(kind, config.depth, config.width) for kind in KINDS}
-    return stack(
-        "net", losses, lambda kind: stack("seed", config.seed_list, lambda seed: study(losses[kind], seed))
-    )
+    return stack("net", losses, lambda kind: stack("seed", config.seed_list, lambda seed: study(losses[kind], seed)))
 
 
 def claims(result: xr.Dataset) -> list[ll.Claim]:
     return [
         ll.claims.always("plain net's training accuracy", result.accuracy.sel(net="plain"), least=0.95),
         ll.claims.always("residual net's training accuracy", result.accuracy.sel(net="residual"), least=0.95),
-        ll.claims.above(
-            "share of the plane with loss under 1, residual less plain", gap(result.basin_area), 0
-        ),
+        ll.claims.above("share of the plane with loss under 1, residual less plain", gap(result.basin_area), 0),
         ll.claims.below("share of cells that are not convex, residual less plain", gap(result.nonconvex), 0),
-        ll.claims.above(
-            f"autocorrelation of df/dt at lag {LAG}, residual less plain", gap(result.smoothness), 0
-        ),
+        ll.claims.above(f"autocorrelation of df/dt at lag {LAG}, residual less plain", gap(result.smoothness), 0),
     ]
 
 
@@ -85,7 +80,8 @@ def plot(result: xr.Dataset) -> Figure:
     scale = ll.plot.shared_scale([shown])
     figure = ll.plot.figure(13, 7.8)
     cells = figure.add_gridspec(2, 3, width_ratios=(1, 1.15, 1))
-    traces, maps = [], []
+    traces: list[Any] = []
+    maps = []
     for row, kind in enumerate(KINDS):
         one, average = shown.sel(net=kind), mean.sel(net=kind)
         traces.append(figure.add_subplot(cells[row, 0], sharey=traces[0] if traces else None))
@@ -98,12 +94,8 @@ def plot(result: xr.Dataset) -> Figure:
         ax.set_yscale("symlog", linthresh=10)
         ax.yaxis.set_major_formatter("{x:g}")
         ax.spines[["top", "right"]].set_visible(False)
-        relief = ll.plot.surface(
-            one, figure.add_subplot(cells[row, 1], projection="3d"), scale=scale, colorbar=False
-        )
-        relief.set_title(
-            f"{kind}: {average.accuracy:.1%} training accuracy", color=COLOURS[kind], weight="bold"
-        )
+        relief = ll.plot.surface(one, figure.add_subplot(cells[row, 1], projection="3d"), scale=scale, colorbar=False)
+        relief.set_title(f"{kind}: {average.accuracy:.1%} training accuracy", color=COLOURS[kind], weight="bold")
         maps.append(ll.plot.contour(one, figure.add_subplot(cells[row, 2]), scale=scale, colorbar=False))
         shares = f"{average.basin_area:.0%} under 1, {average.nonconvex:.0%} not convex"
         maps[-1].set_title(f"training loss\n{shares}", fontsize=10)

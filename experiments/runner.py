@@ -29,9 +29,7 @@ def module_of(name: str) -> ModuleType:
 def configure(name: str, preset: str, **options: Any) -> Any:
     """A preset, with those of the options that this experiment has and that are not None."""
     config = module_of(name).PRESETS[preset]
-    return dataclasses.replace(
-        config, **{k: v for k, v in options.items() if v is not None and hasattr(config, k)}
-    )
+    return dataclasses.replace(config, **{k: v for k, v in options.items() if v is not None and hasattr(config, k)})
 
 
 def run(name: str, config: Any, out: Path) -> None:
@@ -48,9 +46,7 @@ def run(name: str, config: Any, out: Path) -> None:
     ll.save(result, stored)
     claims = module.claims(result)
     rows = [{k: _json_number(v) for k, v in claim._asdict().items()} for claim in claims]
-    stem.with_suffix(".json").write_text(
-        json.dumps(rows, indent=1, ensure_ascii=False) + "\n", encoding="utf-8"
-    )
+    stem.with_suffix(".json").write_text(json.dumps(rows, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     figure = draw(result)
     ll.plot.save(figure, stem.with_suffix(".png"), dpi=130)
     ll.plot.save(figure, stem.with_suffix(".pdf"))

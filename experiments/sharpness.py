@@ -51,12 +51,7 @@ def run(config: Config) -> xr.Dataset:
 
         def sliced(net: ll.Checkpoint, key: jax.Array) -> xr.DataArray:
             return ll.surface(
-                loss,
-                net.params,
-                data.train,
-                ll.random_directions(key, net.params, 1),
-                state=net.state,
-                x=across,
+                loss, net.params, data.train, ll.random_directions(key, net.params, 1), state=net.state, x=across
             ).loss
 
         variables = {
@@ -78,9 +73,7 @@ def run(config: Config) -> xr.Dataset:
 
 def claims(result: xr.Dataset) -> list[ll.Claim]:
     def rise(curve: xr.DataArray, dim: str, at: float) -> xr.DataArray:
-        left, middle, right = (
-            curve.sel({dim: at + step}, method="nearest", drop=True) for step in (-STEP, 0, STEP)
-        )
+        left, middle, right = (curve.sel({dim: at + step}, method="nearest", drop=True) for step in (-STEP, 0, STEP))
         return (left + right) / 2 - middle
 
     on_line = rise(result.line, "along", 1) - rise(result.line, "along", 0)
@@ -91,9 +84,7 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
         ll.claims.above("decay: weight norm, large batch less small", norms.isel(decay=1), 0),
         ll.claims.above("no decay: rise along the line, large batch less small", on_line.isel(decay=0), 0),
         ll.claims.below("decay: rise along the line, large batch less small", on_line.isel(decay=1), 0),
-        ll.claims.above(
-            "no decay: filter-normalised rise, large batch less small", normalised.isel(decay=0), 0
-        ),
+        ll.claims.above("no decay: filter-normalised rise, large batch less small", normalised.isel(decay=0), 0),
         ll.claims.above("decay: filter-normalised rise, large batch less small", normalised.isel(decay=1), 0),
     ]
 
@@ -106,17 +97,11 @@ def plot(result: xr.Dataset) -> Figure:
         errors = one.test_error.mean("seed").values
         labels = [f"batch {size}: test error {error:.1%}" for size, error in zip(sizes, errors, strict=True)]
         ll.plot.band(one.line, row[0], color="0.25")
-        row[0].set(
-            yscale="log", xlabel=f"from batch {sizes[0]} (0) to batch {sizes[1]} (1)", ylabel="training loss"
-        )
+        row[0].set(yscale="log", xlabel=f"from batch {sizes[0]} (0) to batch {sizes[1]} (1)", ylabel="training loss")
         for position, colour in enumerate(ll.plot.COLOURS[:2]):
             row[0].axvline(position, color=colour, linestyle=":")
         bands(
-            one.normalised.assign_coords(batch=labels),
-            row[1],
-            "batch",
-            yscale="log",
-            xlabel="filter-normalised step",
+            one.normalised.assign_coords(batch=labels), row[1], "batch", yscale="log", xlabel="filter-normalised step"
         )
         dots(
             one.norm.assign_coords(batch=[f"batch {size}" for size in sizes]),
@@ -124,17 +109,11 @@ def plot(result: xr.Dataset) -> Figure:
             "batch",
             xlabel="norm of the weights",
         )
-        titles += [
-            f"decay {decay:g}: the line between the minima",
-            "random slices through each",
-            "their size",
-        ]
+        titles += [f"decay {decay:g}: the line between the minima", "random slices through each", "their size"]
     for ax in axes[:, :2].flat:
         ax.set_ylim(0.5 * min(result.line.min(), result.normalised.min()), 100)
     ll.plot.letter(axes.flat, titles)
-    figure.suptitle(
-        f"Small and large batches, {subject(result)} with batch norm ({over_seeds(result)})", fontsize=11
-    )
+    figure.suptitle(f"Small and large batches, {subject(result)} with batch norm ({over_seeds(result)})", fontsize=11)
     return figure
 
 

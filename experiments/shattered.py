@@ -27,7 +27,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "plain, no norm": {"norm": "none"},
 }
 # Name: the ScalarNet's options, for nets that the infinite-width recursion describes.
-SOLVED: dict[str, dict[str, Any]] = {"plain": {}, "residual": {"residual": True}}
+SOLVED: dict[Any, dict[str, Any]] = {"plain": {}, "residual": {"residual": True}}
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,7 @@ class Config(Study):
 
 
 PRESETS = {
-    "smoke": Config(
-        width=32, points=32, plain_depth=4, residual_depth=6, theory_depth=3, theory_nets=20, seeds=4
-    ),
+    "smoke": Config(width=32, points=32, plain_depth=4, residual_depth=6, theory_depth=3, theory_nets=20, seeds=4),
     "default": Config(),
     "paper": Config(seeds=400, theory_nets=4000),
 }
@@ -59,13 +57,7 @@ def run(config: Config) -> xr.Dataset:
         slopes, units = model.gradients_by_depth(params, xs)[..., 0], ll.nets.activity(model, params, xs)
         pattern = model.forward(params, xs)[1][config.plain_depth - 1, :, :SHOWN_UNITS] > 0
         lags = ll.autocorrelation(slopes, MAX_LAG)
-        return {
-            "slope": slopes,
-            "lags": lags,
-            "coactive": units["coactive"],
-            "dead": units["dead"],
-            "pattern": pattern,
-        }
+        return {"slope": slopes, "lags": lags, "coactive": units["coactive"], "dead": units["dead"], "pattern": pattern}
 
     dims = {
         "slope": ["depth", "x"],
@@ -87,25 +79,16 @@ def run(config: Config) -> xr.Dataset:
         ],
         np.float32,
     )
-    names = [
-        "1 hidden layer",
-        f"plain, {config.plain_depth} layers",
-        f"residual, {config.residual_depth} layers",
-    ]
+    names = ["1 hidden layer", f"plain, {config.plain_depth} layers", f"residual, {config.residual_depth} layers"]
     # Averaged over the pairs of points that lie half the grid apart.
     far = nets.slope.sel(net=["residual", "scaled residual"]).transpose("net", "depth", ...).values
-    far_apart = [
-        [np.diagonal(ll.correlation(s, centred=False), config.points // 2).mean() for s in one] for one in far
-    ]
+    far_apart = [[np.diagonal(ll.correlation(s, centred=False), config.points // 2).mean() for s in one] for one in far]
     return (
         nets[["lags", "coactive", "dead"]]
         .assign(
             pattern=nets.pattern.isel(seed=0, drop=True),
             trace=xr.DataArray(signals[:, 0], {"signal": [*names, "brown noise", "white noise"], "x": xs}),
-            correlation=(
-                ("signal", "x", "x2"),
-                np.array([ll.correlation(s, centred=False) for s in signals]),
-            ),
+            correlation=(("signal", "x", "x2"), np.array([ll.correlation(s, centred=False) for s in signals])),
             far_apart=xr.DataArray(far_apart, {"bn_net": ["residual", "scaled residual"], "depth": depths}),
         )
         .merge(stack("solved", SOLVED, partial(_against_theory, config, xs)))
@@ -117,9 +100,7 @@ def _against_theory(config: Config, xs: np.ndarray, name: str) -> xr.Dataset:
     net = ScalarNet(config.theory_depth, config.width, outputs=config.width, **SOLVED[name])
 
     def moments(seed: jax.Array) -> jax.Array:
-        slopes = net.gradients_by_depth(
-            net.init(jax.random.fold_in(jax.random.key(config.seed), seed))[0], xs
-        )[:, ::8]
+        slopes = net.gradients_by_depth(net.init(jax.random.fold_in(jax.random.key(config.seed), seed))[0], xs)[:, ::8]
         return slopes @ slopes.transpose(0, 2, 1)
 
     pooled = ll.sweep(moments, {"seed": range(config.theory_nets)}).value.values.mean(0, dtype=float)
@@ -140,9 +121,7 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
         ll.claims.near("the same, deep plain net: white noise", plain.sel(net="plain"), 0, 0.1),
         ll.claims.above("the same, deeper residual net", deep.sel(net="residual"), 0.5),
         ll.claims.above("what scaling its branches by 0.1 adds", gap(deep, "scaled residual", "residual"), 0),
-        ll.claims.near(
-            "co-active share with batch norm", units.coactive.sel(net="plain, batch norm"), 0.25, 0.05
-        ),
+        ll.claims.near("co-active share with batch norm", units.coactive.sel(net="plain, batch norm"), 0.25, 0.05),
         ll.claims.above("dead share without normalisation", units.dead.sel(net="plain, no norm"), 0.25),
         ll.claims.always("largest miss of the infinite-width recursion", misses, most=0.05),
     ]
@@ -155,9 +134,7 @@ def plot(result: xr.Dataset) -> Figure:
         ax = ll.plot.trace(result.x, result.trace.sel(signal=signal), axes[0, column], color=colours[column])
         ax.set_ylabel("noise" if column > 2 else ax.get_ylabel())
         matrix = result.correlation.sel(signal=signal)
-        image = axes[1, column].imshow(
-            matrix, "RdBu_r", vmin=-1, vmax=1, origin="lower", extent=(-2, 2, -2, 2)
-        )
+        image = axes[1, column].imshow(matrix, "RdBu_r", vmin=-1, vmax=1, origin="lower", extent=(-2, 2, -2, 2))
         axes[1, column].set(xlabel="input $x$", ylabel="input $x'$")
     figure.colorbar(image, ax=axes[1, -1], label="correlation over seeds")
     _plot_lags_and_units(result, axes[2])
@@ -168,15 +145,10 @@ def plot(result: xr.Dataset) -> Figure:
         f"active units (dark), layer {ll.settings(result)['plain_depth']},\nplain, {how}"
         for how in ("batch norm", "no norm")
     ]
-    titles += [
-        "co-activation, plain nets",
-        "plain (centred)",
-        "residual (centred)",
-        "$x$ and $x + 2$, centred nets",
-    ]
+    titles += ["co-activation, plain nets", "plain (centred)", "residual (centred)", "$x$ and $x + 2$, centred nets"]
     ll.plot.letter(axes.flat, [*titles, "$x$ and $x + 2$, batch norm"])
     figure.suptitle(
-        f"Gradients of scalar ReLU nets of width {ll.settings(result)['width']} at initialisation ({over_seeds(result)})"
+        f"Scalar ReLU nets of width {ll.settings(result)['width']} at initialisation ({over_seeds(result)})"
     )
     return figure
 
@@ -197,12 +169,7 @@ def _plot_lags_and_units(result: xr.Dataset, axes: Any) -> None:
 
 
 def _plot_theory(result: xr.Dataset, axes: Any) -> None:
-    bands(
-        result.coactive.sel(net=list(FAMILIES)[3:]),
-        axes[0],
-        ylabel="share of co-active units",
-        ylim=(0.15, 0.55),
-    )
+    bands(result.coactive.sel(net=list(FAMILIES)[3:]), axes[0], ylabel="share of co-active units", ylim=(0.15, 0.55))
     middle = result.isel(a=result.sizes["a"] // 2)
     shown = np.unique([1, result.sizes["layers"] // 2, result.sizes["layers"]])
     for ax, name in zip(axes[1:3], SOLVED, strict=True):
@@ -226,15 +193,12 @@ def _plot_theory(result: xr.Dataset, axes: Any) -> None:
             [ll.theory.paper_correlation(d, name) for d in result.layers.values],
             ":",
             color=COLOURS[name],
-        )  # type: ignore[arg-type]
+        )
     for net, colour in zip(result.bn_net.values, ll.plot.COLOURS[1:], strict=False):
         formula = [
-            ll.theory.paper_correlation(d, "residual_bn", FAMILIES[net].get("scale", 1))
-            for d in result.depth.values
+            ll.theory.paper_correlation(d, "residual_bn", FAMILIES[net].get("scale", 1)) for d in result.depth.values
         ]
-        axes[4].plot(
-            result.depth, result.far_apart.sel(bn_net=net), "o", color=colour, markersize=2.5, label=net
-        )
+        axes[4].plot(result.depth, result.far_apart.sel(bn_net=net), "o", color=colour, markersize=2.5, label=net)
         axes[4].plot(result.depth, formula, ":", color=colour)
     for ax in axes[3:]:
         ax.set(xlabel="depth (dotted: the paper's formula)", ylabel="correlation")

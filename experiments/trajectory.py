@@ -9,12 +9,7 @@ from matplotlib.figure import Figure
 
 import lossland as ll
 
-from .common import (
-    LI_RECIPE,
-    Study,
-    stack,
-    subject,
-)
+from .common import LI_RECIPE, Study, stack, subject
 from .runner import main
 
 PLANES = ("SGD, principal plane", "Adam, principal plane", "SGD, random plane")
@@ -41,9 +36,7 @@ def run(config: Config) -> xr.Dataset:
     calibration, calibrate = tuple(array[:2048] for array in data), jax.jit(loss.calibrate)
 
     def study(name: str, seed: int) -> xr.Dataset:
-        recipe = (
-            replace(config.recipe, optimiser="adam", learning_rate=1e-3) if "Adam" in name else config.recipe
-        )
+        recipe = replace(config.recipe, optimiser="adam", learning_rate=1e-3) if "Adam" in name else config.recipe
         train_key, direction_key = jax.random.split(jax.random.key(seed))
         steps, path, _ = zip(
             *ll.train(loss, data, recipe, train_key, snapshots=config.snapshots).snapshots, strict=True
@@ -63,7 +56,7 @@ def run(config: Config) -> xr.Dataset:
             .drop_indexes(["x", "y"])
             .reset_coords()
         )
-        found = found.pad(row=(0, config.points - points), column=(0, config.points - points))
+        found = found.assign_coords(row=range(found.sizes["row"]), column=range(found.sizes["column"]))
         return found.assign(explained=("axis", plane.explained)).assign_coords(snapshot=list(steps))
 
     return stack("plane", PLANES, lambda name: stack("seed", config.seed_list, partial(study, name)))
@@ -72,9 +65,7 @@ def run(config: Config) -> xr.Dataset:
 def claims(result: xr.Dataset) -> list[ll.Claim]:
     explained = result.explained.sum("axis")
     return [
-        ll.claims.above(
-            "share of SGD's path in two principal components", explained.sel(plane=PLANES[0]), 0.4
-        ),
+        ll.claims.above("share of SGD's path in two principal components", explained.sel(plane=PLANES[0]), 0.4),
         ll.claims.above("the same for Adam", explained.sel(plane=PLANES[1]), 0.4),
         ll.claims.below("share of SGD's path in a random plane", explained.sel(plane=PLANES[2]), 0.01),
     ]
@@ -83,17 +74,17 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
 def plot(result: xr.Dataset) -> Figure:
     figure, axes = ll.plot.panels(len(PLANES), 3, (4.5, 3.3))
     for row, name in zip(axes, PLANES, strict=True):
-        one = result.sel(plane=name).isel(seed=0).swap_dims(row="y", column="x")
+        one = result.sel(plane=name).isel(seed=0).dropna("row", subset=["y"]).dropna("column", subset=["x"])
+        one = one.swap_dims(row="y", column="x")
         for rank, (axis, share) in enumerate(zip("xy", one.explained.values, strict=True), start=1):
             one[axis].attrs["long_name"] = f"direction {rank} ({100 * share:.2g}% of variance)"
         one.snapshot.attrs["long_name"] = "step"
         ll.plot.trajectory(one, row)
     ll.plot.letter(
-        axes.flat,
-        [title for name in PLANES for title in (name, "the path's loss", "what the plane leaves out")],
+        axes.flat, [title for name in PLANES for title in (name, "the path's loss", "what the plane leaves out")]
     )
     figure.suptitle(
-        f"Training paths of residual {subject(result)}, ending at the star (the first seed; statistics recomputed at each point)",
+        f"Training paths of residual {subject(result)}, to the star (first seed; statistics recomputed at each point)",
         fontsize=11,
     )
     return figure

@@ -16,11 +16,7 @@ from .common import Study, scores
 from .runner import main
 
 CORNERS, LABELS = np.array([[0.0, 0], [0, 1], [1, 0], [1, 1]]), np.array([0, 1, 1, 0])
-NETS = {
-    "one unit": MLP((2, 1)),
-    "linear 2-2-1": MLP((2, 2, 1), "linear"),
-    "tanh 2-2-1": MLP((2, 2, 1), "tanh"),
-}
+NETS = {"one unit": MLP((2, 1)), "linear 2-2-1": MLP((2, 2, 1), "linear"), "tanh 2-2-1": MLP((2, 2, 1), "tanh")}
 
 
 @dataclass(frozen=True)
@@ -29,11 +25,7 @@ class Config(Study):
     seeds: int = 40
 
 
-PRESETS = {
-    "smoke": Config(recipe=ll.Recipe(steps=10), seeds=2),
-    "default": Config(),
-    "paper": Config(seeds=1000),
-}
+PRESETS = {"smoke": Config(recipe=ll.Recipe(steps=10), seeds=2), "default": Config(), "paper": Config(seeds=1000)}
 
 
 def run(config: Config) -> xr.Dataset:
@@ -52,9 +44,7 @@ def run(config: Config) -> xr.Dataset:
         }
 
     dims = {"chance": ["x2", "x1"], "lines": ["unit", "coefficient"]}
-    result = ll.sweep(
-        fit, {"net": NETS, "seed": config.seed_list}, dims=dims, coords={"x1": axis, "x2": axis}
-    )
+    result = ll.sweep(fit, {"net": NETS, "seed": config.seed_list}, dims=dims, coords={"x1": axis, "x2": axis})
     return result.assign(result[["chance", "lines"]].isel(seed=result.loss.argmin("seed")).drop_vars("seed"))
 
 
@@ -62,9 +52,7 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     return [
         ll.claims.always("error of one unit", result.error.sel(net="one unit"), least=0.25),
         ll.claims.always("error of a linear stack", result.error.sel(net="linear 2-2-1"), least=0.25),
-        ll.claims.above(
-            "share of seeds in which tanh 2-2-1 fits XOR", result.error.sel(net="tanh 2-2-1") == 0, 0.25
-        ),
+        ll.claims.above("share of seeds in which tanh 2-2-1 fits XOR", result.error.sel(net="tanh 2-2-1") == 0, 0.25),
     ]
 
 
@@ -85,15 +73,9 @@ def plot(result: xr.Dataset) -> Figure:
     figure.colorbar(image, ax=axes, label="probability of class 1", shrink=0.75)
     fits = (result.error == 0).sum("seed").values
     ll.plot.letter(
-        axes,
-        [
-            f"{net}: fits in {count} of {result.sizes['seed']} seeds"
-            for net, count in zip(NETS, fits, strict=True)
-        ],
+        axes, [f"{net}: fits in {count} of {result.sizes['seed']} seeds" for net, count in zip(NETS, fits, strict=True)]
     )
-    figure.suptitle(
-        "XOR: each net's run with the lowest loss (dashed: where a hidden unit's sum is zero)", fontsize=11
-    )
+    figure.suptitle("XOR: each net's run with the lowest loss (dashed: where a hidden unit's sum is zero)", fontsize=11)
     return figure
 
 

@@ -73,11 +73,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: FilePath) -> None:
 
 
 def load_checkpoint(
-    path: FilePath,
-    *,
-    model: str | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
+    path: FilePath, *, model: str | None = None, mean: Sequence[float] | None = None, std: Sequence[float] | None = None
 ) -> Checkpoint:
     """A lossland checkpoint, or a PyTorch ResNet's state dict (.safetensors, .t7, .th, .pt or .pth).
 
@@ -88,9 +84,7 @@ def load_checkpoint(
         tensors, header = _read(path)
         if header is not None:
             if any(value is not None for value in given.values()):
-                raise LosslandError(
-                    "a lossland checkpoint carries its own --model, --mean and --std; omit them"
-                )
+                raise LosslandError("a lossland checkpoint carries its own --model, --mean and --std; omit them")
             return _from_ours(tensors, header)
         if model is None or mean is None or std is None:
             missing = ", ".join(flag for flag, value in given.items() if value is None)

@@ -22,6 +22,7 @@ from .trees import PyTree
 from .workers import Device, Precision, Workers
 
 # The random part of a warm start, without which an eigenvalue that overtakes the last one would be missed.
+# In d dimensions it takes about log2(d) steps to show.
 _FRESH_SHARE = 0.3
 
 
@@ -70,7 +71,7 @@ def curvature_map(
             pending, previous = log.pending(winding.ravel()), np.zeros(hessian.dimension)
             for point in np.flatnonzero(np.isfinite(log.result["loss"].values))[:1]:
                 again = evaluator.shared_mean(evaluator.means, mover.everywhere(point))[0]
-                if out is not None and not evaluator.agree(again, log.result["loss"].values.flat[point]):
+                if out is not None and not evaluator.contract.agree(again, log.result["loss"].values.flat[point], 0):
                     raise refusal(out, "changed: the loss function")
             with progress_bar("curvature", grid.size, grid.size - len(pending), progress) as advance:
                 for point in pending:
@@ -79,9 +80,7 @@ def curvature_map(
                         np.random.default_rng([*seed, point]),
                         hessian.products,
                     )
-                    start = previous + _FRESH_SHARE * rng.normal(size=(1, len(previous))) / np.sqrt(
-                        len(previous)
-                    )
+                    start = previous + _FRESH_SHARE * rng.normal(size=(1, len(previous))) / np.sqrt(len(previous))
                     values = {
                         "loss": evaluator.shared_mean(evaluator.means, placed)[0],
                         "examples": evaluator.data.size,
@@ -94,6 +93,7 @@ def curvature_map(
                             tol=tol,
                             floor=hessian.floor,
                             max_products=max_products,
+                            min_steps=hessian.dimension.bit_length(),
                         )
                         previous = pairs.vectors.sum(0)
                         values |= _extremes(pairs)

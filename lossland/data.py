@@ -52,9 +52,7 @@ def _digits() -> Data:
     order = np.random.RandomState(0).permutation(len(digits.target))
     x, y = digits.images[order, :, :, None].astype(np.uint8), digits.target[order].astype(np.int32)
     x.flags.writeable = y.flags.writeable = False
-    return Data(
-        (x[:DIGITS_TRAIN_SIZE], y[:DIGITS_TRAIN_SIZE]), (x[DIGITS_TRAIN_SIZE:], y[DIGITS_TRAIN_SIZE:])
-    )
+    return Data((x[:DIGITS_TRAIN_SIZE], y[:DIGITS_TRAIN_SIZE]), (x[DIGITS_TRAIN_SIZE:], y[DIGITS_TRAIN_SIZE:]))
 
 
 def _split(arrays: dict[str, np.ndarray], split: str, channels: Channels | None) -> Split:
@@ -81,11 +79,7 @@ def _channels_last(x: np.ndarray, channels: Channels | None) -> np.ndarray:
     if channels is None:
         first, middle, last = x.shape[1:]
         # Channels are few, or else the two equal axes are the picture's.
-        clues = [
-            (first <= 4, last <= 4),
-            (first in (1, 3), last in (1, 3)),
-            (middle == last, first == middle),
-        ]
+        clues = [(first <= 4, last <= 4), (first in (1, 3), last in (1, 3)), (middle == last, first == middle)]
         verdicts = [is_first for is_first, is_last in clues if is_first != is_last]
         if not verdicts:
             raise LosslandError(

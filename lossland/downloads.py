@@ -1,6 +1,7 @@
 """The public files that the paper-scale experiments use. Only `fetch` touches the network."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -44,9 +45,7 @@ def _cache(mirror: str | None = None) -> pooch.Pooch:
         base_url="",
         env="LOSSLAND_CACHE",
         registry={name: source.sha256 for name, source in FILES.items()},
-        urls={
-            name: f"{mirror.rstrip('/')}/{name}" if mirror else source.url for name, source in FILES.items()
-        },
+        urls={name: f"{mirror.rstrip('/')}/{name}" if mirror else source.url for name, source in FILES.items()},
     )
 
 
@@ -56,9 +55,7 @@ def fetched(file: str) -> Path:
     path = Path(_cache().abspath) / file
     if not path.exists():
         bundle = next(name for name, files in BUNDLES.items() if file in files)
-        raise MissingData(
-            f"{file} is needed: run `lossland fetch {bundle}`, or give --data and --checkpoints"
-        )
+        raise MissingData(f"{file} is needed: run `lossland fetch {bundle}`, or give --data and --checkpoints")
     return path
 
 
@@ -72,19 +69,13 @@ def fetch(name: str, *, mirror: str | None = None) -> list[Path]:
     with Progress(*Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True)) as bar:
         for file in BUNDLES[name]:
             task = bar.add_task(file, total=None)
-            meter = _Meter(
-                lambda done, total, task=task: bar.update(task, completed=done, total=total or None)
-            )  # type: ignore[misc]
+            meter = _Meter(partial(bar.update, task))
             try:
-                paths.append(
-                    Path(_cache(mirror).fetch(file, downloader=pooch.HTTPDownloader(progressbar=meter)))
-                )
+                paths.append(Path(_cache(mirror).fetch(file, downloader=pooch.HTTPDownloader(progressbar=meter))))
             except OSError as error:
                 raise LosslandError(f"cannot download {file}: {error}") from None
             except ValueError:
-                raise LosslandError(
-                    f"the download of {file} has the wrong checksum, and was discarded"
-                ) from None
+                raise LosslandError(f"the download of {file} has the wrong checksum, and was discarded") from None
     return paths
 
 
@@ -93,15 +84,15 @@ class _Meter:
 
     total = done = 0
 
-    def __init__(self, report: Callable[[int, int], None]) -> None:
+    def __init__(self, report: Callable[..., None]) -> None:
         self._report = report
 
     def update(self, size: int) -> None:
         self.done += size
-        self._report(self.done, self.total)
+        self._report(completed=self.done, total=self.total or None)
 
     def reset(self) -> None:
         self.done = 0
 
     def close(self) -> None:
-        self._report(self.total, self.total)
+        self._report(completed=self.total)

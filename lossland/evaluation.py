@@ -1,10 +1,8 @@
 """Averaging a function over data: the one path that surfaces, Hessian products and test errors take."""
 
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -15,7 +13,8 @@ from jax import Array
 
 from . import programs, trees
 from .batches import Batches, length, take
-from .errors import LosslandError, LosslandWarning, check_at_least
+from .contract import Contract
+from .errors import LosslandError, check_at_least
 from .trees import PyTree
 from .workers import Device, Precision, Workers
 
@@ -42,8 +41,11 @@ class Evaluator:
         self.per_example = jax.jit(self._per_example)
         self.batch_size = self._fitting_batch_size() if batch_size is None else batch_size
         check_at_least(1, batch_size=self.batch_size)
-        self.first_batch = next(self.data(self.batch_size))
-        self._check_order_free()
+        self.placed = workers.place(self.weights)
+        self.contract = Contract(self.means, self.placed[workers.devices[0]], next(self.data(max(self.batch_size, 2))))
+        self.contract.check_order_free()
+        if self.data.source or batch_size is None or batch_size < self.data.size:
+            self.contract.check_separable(self.gives_means)
 
     def _outputs(self, weights: Weights, batch: PyTree) -> list[Array]:
         state = (self._state_from(weights[1]),) if self._takes_state else ()
@@ -56,17 +58,15 @@ class Evaluator:
         for name, value in outputs.items():
             shape = type(value).__name__ if isinstance(value, tuple | list | None) else jnp.shape(value)
             if shape not in ((), (count,), (count, 1)):
-                raise LosslandError(
-                    f"{name} must be the batch's mean or one value an example, ({count},); got {shape}"
-                )
-        self._gives_means = any(jnp.ndim(value) == 0 for value in outputs.values())
+                raise LosslandError(f"{name} must be the batch's mean or one value an example, ({count},); got {shape}")
+        self.gives_means = any(jnp.ndim(value) == 0 for value in outputs.values())
         return [jnp.asarray(outputs[name], float) for name in self.names]
 
     def batch_means(self, weights: Weights, batch: PyTree) -> Array:
         return jnp.stack([output.mean() for output in self._outputs(weights, batch)])
 
     def _per_example(self, weights: Weights, batch: PyTree) -> Array:
-        if not self._gives_means:
+        if not self.gives_means:
             return jnp.stack([output.ravel() for output in self._outputs(weights, batch)], axis=1)
         return jax.vmap(lambda one: self.batch_means(weights, jax.tree.map(lambda a: a[None], one)))(batch)
 
@@ -81,60 +81,6 @@ class Evaluator:
         fitting = max(1, budget * _PROBE_SIZE // max(*batched, 1))
         # Big weights are read once a batch, so those models want more examples than the cache holds.
         return min(max(1 << (fitting.bit_length() - 1), 8), 2**16)
-
-    def _check_order_free(self) -> None:
-        batches = [self.first_batch, take(self.first_batch, np.roll(np.arange(length(self.first_batch)), 1))]
-        self.placed = self.workers.place(self.weights)
-        weights = self.placed[self.workers.devices[0]]
-        jaxpr = self.means.trace(weights, self.first_batch).jaxpr
-        narrow = {a.dtype.name for a in programs.intermediates(jaxpr)} & {"bfloat16", "float16"}
-        self._rounding = 2e-2 if narrow else 1e-4
-        if narrow:
-            warnings.warn(
-                f"the loss computes in {narrow.pop()}, which rounds small steps away; build the model with "
-                "dtype float32 for this measurement",
-                LosslandWarning,
-                stacklevel=4,
-            )
-        first, rolled = (np.asarray(self.means(weights, batch)) for batch in batches)
-        if not self.agree(first[0], rolled[0]):
-            draws = "random_bits" in programs.primitives(jaxpr)
-            cause = "it draws random numbers: turn dropout off" if draws else "is dropout on?"
-            raise LosslandError(
-                f"the loss is not deterministic: reordering a batch changed it from {first[0]:.6g} to "
-                f"{rolled[0]:.6g}; {cause}"
-            )
-        if self.data.source:
-            passes = [self.shared_mean(self.means, self.placed)[0] for _ in range(2)]
-            if not self.agree(*passes):
-                raise LosslandError(
-                    "the loss is not deterministic: it changes when the batches are shuffled; use running "
-                    "statistics rather than the batch's, and return a mean rather than a sum"
-                )
-
-    def agree(self, one: Any, other: Any) -> bool:
-        """Whether two values differ by no more than rounding."""
-        return np.allclose(one, other, rtol=self._rounding, atol=1e-6, equal_nan=True)
-
-    def check_repeatable(self) -> None:
-        """Refuse a loss that draws fresh noise at each call, which compiling would freeze unnoticed."""
-        traces = [jax.make_jaxpr(partial(self.batch_means))(self.weights, self.first_batch) for _ in range(2)]
-        if len({trees.digest(programs.constants(trace)) for trace in traces}) > 1:
-            raise LosslandError(
-                "the loss is not deterministic: it draws new random numbers at each call; turn dropout and "
-                "other noise off"
-            )
-
-    def check_separable(self) -> None:
-        """Refuse a loss whose value on a batch is not the mean of its values on single examples."""
-        weights = self.placed[self.workers.devices[0]]
-        if self._gives_means and not self.agree(
-            self.means(weights, self.first_batch)[0], self.per_example(weights, self.first_batch)[:, 0].mean()
-        ):
-            raise LosslandError(
-                "the loss of a batch is not the mean of its examples' losses; return a mean rather than a "
-                "sum, and use running statistics rather than the batch's"
-            )
 
     def _results(self, function: BatchFunction, arguments: Any, batches: Iterable[PyTree]) -> Iterator[Any]:
         """Each batch's size and result, with the device kept a little ahead of the host."""

@@ -1,5 +1,6 @@
 """Writing files so that a crash, a full disk or a second run cannot spoil them."""
 
+import glob
 import os
 import tempfile
 from collections.abc import Iterator
@@ -56,6 +57,9 @@ def sole_writer(path: FilePath) -> Iterator[None]:
     except Timeout:
         raise LosslandError(f"another run is writing {path}; wait for it, or choose another name") from None
     try:
+        # What a killed run was writing. Under the lock, no live run owns such a file.
+        for stale in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+            stale.unlink()
         yield
     finally:
         lock.release()

@@ -11,9 +11,7 @@ from .layout_rules import Unsettled, rule_for
 from .trees import Leaf, PyTree
 
 
-def gradient_norms(
-    gradient: PyTree, groups: Mapping[str, str | Sequence[str]] | None = None
-) -> dict[str, Array]:
+def gradient_norms(gradient: PyTree, groups: Mapping[str, str | Sequence[str]] | None = None) -> dict[str, Array]:
     """The Euclidean norm of each layer of a gradient pytree, by path. Works under `jit` and `vmap`.
 
     A layer is a container of arrays, such as a weight with its bias; a stack of layers gives one norm each.
@@ -22,10 +20,7 @@ def gradient_norms(
     found = [leaf for leaf in trees.leaves(gradient) if leaf.is_float and not is_statistic(leaf)]
     if groups is not None:
         chosen = {name: trees.select(found, patterns) for name, patterns in groups.items()}
-        return {
-            name: _norm([a for a, b in zip(found, mask, strict=True) if b], 0)
-            for name, mask in chosen.items()
-        }
+        return {name: _norm([a for a, b in zip(found, mask, strict=True) if b], 0) for name, mask in chosen.items()}
     layers: dict[str, list[Leaf]] = {}
     for leaf in found:
         layers.setdefault("/".join(leaf.names[:-1]) or leaf.path, []).append(leaf)

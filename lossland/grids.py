@@ -87,6 +87,8 @@ class Mover:
             raise LosslandError(f"directions must be the tuple {wanted}")
         origin, params_from = trees.split(params)
         steps = [trees.aligned(params, d, f"direction {name}") for d, name in zip(directions, "xy")]  # noqa: B905
+        if all(step is None for step in steps[0]):
+            raise LosslandError("the parameters hold no floating-point number; convert them to floats")
         moves = {
             index: [step[index] for step in steps]
             for index in range(len(origin))
@@ -107,9 +109,7 @@ class Mover:
 
         def move(origin: dict[int, Any], moves: dict[int, Any], position: jax.Array) -> dict[int, Any]:
             return {
-                index: (base + sum(position[k] * step for k, step in enumerate(moves[index]))).astype(
-                    base.dtype
-                )
+                index: (base + sum(position[k] * step for k, step in enumerate(moves[index]))).astype(base.dtype)
                 for index, base in origin.items()
             }
 

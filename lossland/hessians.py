@@ -33,9 +33,7 @@ class Hessian:
     def __init__(self, evaluator: Evaluator, params: PyTree, select: Select, batch_size: int | None) -> None:
         found = list(filter(trees.is_numeric, trees.leaves(params)))
         chosen = [True] * len(found) if select is None else trees.select(found, select)
-        chosen = [
-            yes and leaf.is_float and not is_statistic(leaf) for yes, leaf in zip(chosen, found, strict=True)
-        ]
+        chosen = [yes and leaf.is_float and not is_statistic(leaf) for yes, leaf in zip(chosen, found, strict=True)]
         self._slots = list(compress(range(len(found)), chosen))
         self.paths = [found[slot].path for slot in self._slots]
         self._sizes = [math.prod(found[slot].shape) for slot in self._slots]
@@ -47,7 +45,7 @@ class Hessian:
         self._dtype = jnp.result_type(*dtypes)
         # What rounding leaves of a residual, relative to the largest eigenvalue.
         self.floor = 16 * max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
-        evaluator.check_repeatable()
+        evaluator.contract.check_repeatable(evaluator.batch_means)
         if batch_size is None:
             workers = evaluator.workers.count * evaluator.workers.hosts
             evaluator.batch_size = min(evaluator.batch_size, math.ceil(evaluator.data.size / workers))
@@ -60,9 +58,7 @@ class Hessian:
 
         def loss(moving: list[Any]) -> Array:
             changed = dict(zip(self._slots, moving, strict=True))
-            return self._evaluator.batch_means(
-                ([changed.get(i, a) for i, a in enumerate(arrays)], state), batch
-            )[0]
+            return self._evaluator.batch_means(([changed.get(i, a) for i, a in enumerate(arrays)], state), batch)[0]
 
         (value, _), (_, image) = jax.jvp(jax.value_and_grad(loss), (moving,), (tangents,))
         return jnp.where(jnp.isfinite(value), jnp.concatenate([piece.ravel() for piece in image]), jnp.nan)

@@ -41,11 +41,12 @@ def extreme_eigenpairs(
     floor: float,
     max_products: int,
     ends: Ends = "both",
+    min_steps: int = _MIN_STEPS,
 ) -> Eigenpairs:
     """The k largest and k smallest eigenpairs, from the k rows of `start`, with thick restarts.
 
     A block of k vectors finds an eigenvalue that is repeated up to k times. A pair has converged when its
-    true residual |Hv - λv| is at most `tol*|λ| + floor*|H|`; the floor serves eigenvalues of zero. Holds
+    true residual |Hv - λv| is at most `tol*|λ|`, or when both it and λ are zero to within `floor*|H|`. Holds
     `2 * basis_size(k)` vectors.
     """
     k, dimension = start.shape
@@ -59,15 +60,16 @@ def extreme_eigenpairs(
         products += len(block)
         projected[new, :used] = images[new] @ basis[:used].T
         values, mixtures = np.linalg.eigh(projected[:used, :used])
-        rising = np.arange(k)
-        wanted = np.r_[(used - 1 - rising)[: k * (ends != "smallest")], rising[: k * (ends != "largest")]]
-        may_stop = products >= _MIN_STEPS * k or used == dimension
+        wanted = _wanted(used, k, ends)
+        may_stop = products >= min_steps * k or used == dimension
         must_stop = products + k > max_products or used == dimension
         if may_stop or must_stop:
             vectors = mixtures[:, wanted].T @ basis[:used]
             errors = mixtures[:, wanted].T @ images[:used] - values[wanted, None] * vectors
             residuals = np.linalg.norm(errors, axis=1)
-            converged = may_stop & (residuals <= tol * np.abs(values[wanted]) + floor * np.abs(values).max())
+            sizes, rounding = np.abs(values[wanted]), floor * np.abs(values).max()
+            allowed = tol * sizes + (rounding if used == dimension else np.maximum(rounding - sizes, 0))
+            converged = may_stop & (residuals <= allowed)
             if converged.all() or must_stop:
                 return Eigenpairs(values[wanted], vectors, residuals, converged)
         block = _orthonormal(images[new][: dimension - used], basis[:used], rng)
@@ -77,6 +79,21 @@ def extreme_eigenpairs(
                 rows[: len(kept)] = mixtures[:, kept].T @ rows[:used]
             used = len(kept)
             projected[:used, :used] = np.diag(values[kept])
+
+
+def dense_eigenpairs(matrix: np.ndarray, k: int, ends: Ends) -> Eigenpairs:
+    """The same pairs, solved directly. The residuals show what rounding left of the matrix's symmetry."""
+    values, columns = np.linalg.eigh((matrix + matrix.T) / 2)
+    wanted = _wanted(len(matrix), k, ends)
+    vectors = columns.T[wanted]
+    residuals = np.linalg.norm(vectors @ matrix - values[wanted, None] * vectors, axis=1)
+    return Eigenpairs(values[wanted], vectors, residuals, np.ones(len(wanted), bool))
+
+
+def _wanted(count: int, k: int, ends: Ends) -> np.ndarray:
+    """Indices into `count` rising eigenvalues."""
+    rising = np.arange(k)
+    return np.r_[(count - 1 - rising)[: k * (ends != "smallest")], rising[: k * (ends != "largest")]]
 
 
 def _orthonormal(block: np.ndarray, basis: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -98,7 +98,8 @@ def _nnx(owner: Any) -> Rule | None:
 def _is_bias_of(bias: Leaf, weight: Leaf) -> bool:
     """Siblings named like kernel and bias or W1 and b1, or the two halves of a (weight, bias) pair."""
     if (weight.names[-1], bias.names[-1]) == ("0", "1") and len(weight.owners[-1]) == 2:
-        return len(bias.shape) < len(weight.shape) and bias.shape[-1:] == weight.shape[-1:]
+        is_row = bias.shape == (1, *weight.shape[-1:])
+        return is_row or (len(bias.shape) < len(weight.shape) and set(bias.shape) <= set(weight.shape))
     stem = [word for word in _words(weight) if word not in _WEIGHTS]
     bias_stem = [word for word in _words(bias) if word not in _BIASES | {"b"}]
     return stem == bias_stem and stem != _words(weight) and bias_stem != _words(bias)
@@ -108,7 +109,7 @@ def _from_bias(leaf: Leaf, bias: Leaf) -> Rule:
     """A bias has the stack's axes and then the output's, so it shows both."""
     shape, layer, units = leaf.shape, _layer_name(leaf), bias.shape
     if len(units) == len(shape):
-        if units == shape:
+        if units == shape and set(shape[:-1]) != {1}:
             return _STILL
         units = tuple(size for size in units[:-1] if size > 1) + units[-1:]
     if not units:
@@ -122,11 +123,7 @@ def _from_bias(leaf: Leaf, bias: Leaf) -> Rule:
     if layer_rank > 2 and "transpose" in layer and shape[-1] == shape[-2]:
         return _named_transposed(leaf, layer_rank)
     if not output_ranks:
-        if (
-            layer_rank > 2
-            and units == shape[: len(units) - 1] + shape[-2:-1]
-            and not _looks_like_torch(shape)
-        ):
+        if layer_rank > 2 and units == shape[: len(units) - 1] + shape[-2:-1] and not _looks_like_torch(shape):
             return _transposed(layer_rank)
         raise Unsettled(f"its bias, of shape {bias.shape}, does not match its last axis")
     if _looks_like_torch(shape) and units == shape[:1]:

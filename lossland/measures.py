@@ -83,7 +83,7 @@ def over_directions(
     One slice is one draw of a random quantity: report the spread beside any number taken from it.
     """
     check_at_least(2, draws=draws)
-    layout = {name: options.pop(name) for name in ("norm", "axes", "freeze") if name in options}
+    layout: dict[str, Any] = {name: options.pop(name) for name in ("norm", "axes", "freeze") if name in options}
     count = 1 if options.get("y") is None else 2
     slices = [
         surface(loss, params, data, random_directions(one, params, count, **layout), **options)

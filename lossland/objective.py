@@ -82,11 +82,12 @@ class Objective:
         if y.dtype.kind in "iu" and y.ndim == 1 and (outputs > 1 or self.name == "cross_entropy"):
             if y.min() < 0 or y.max() >= max(outputs, 2):
                 raise LosslandError(
-                    f"labels run from {y.min()} to {y.max()}, but the model's classes are 0 to "
-                    f"{max(outputs, 2) - 1}"
+                    f"labels run from {y.min()} to {y.max()}, but the model's classes are 0 to {max(outputs, 2) - 1}"
                 )
         elif self.name == "cross_entropy":
-            raise LosslandError("labels are neither whole numbers nor one-hot, as cross-entropy needs")
+            raise LosslandError(
+                "cross-entropy needs one whole-number label an example; for other targets use squared error"
+            )
         elif y[0].size != outputs:
             raise LosslandError(f"targets have {y[0].size} numbers an example; the model gives {outputs}")
 

@@ -14,9 +14,7 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 @contextmanager
-def progress_bar(
-    label: str, total: int | None, done: int = 0, show: bool = True
-) -> Iterator[Callable[[int], None]]:
+def progress_bar(label: str, total: int | None, done: int = 0, show: bool = True) -> Iterator[Callable[[int], None]]:
     """Gives the function that reports how many more steps are done."""
     show = show and threading.current_thread() is threading.main_thread()
     console = Console(stderr=True)

@@ -38,9 +38,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_at_least(1, steps=self.steps, batch_size=self.batch_size)
-        rates = {
-            name: getattr(self, name) for name in ("learning_rate", "weight_decay", "momentum", "warmup")
-        }
+        rates = {name: getattr(self, name) for name in ("learning_rate", "weight_decay", "momentum", "warmup")}
         check_at_least(0, **{name: rate for name, rate in rates.items() if isinstance(rate, int | float)})
         check_choice("optimiser", self.optimiser, get_args(Optimiser))
         check_choice("schedule", self.schedule, get_args(Schedule))
@@ -83,7 +81,5 @@ def crop_and_flip(key: Array, images: Array) -> Array:
     padded = jnp.pad(images, [(0, 0), (margin, margin), (margin, margin), (0, 0)])
     corner_key, flip_key = jax.random.split(key)
     corners = jax.random.randint(corner_key, (len(images), 3), 0, 2 * margin + 1).at[:, 2].set(0)
-    crops = jax.vmap(lambda image, corner: jax.lax.dynamic_slice(image, corner, images.shape[1:]))(
-        padded, corners
-    )
+    crops = jax.vmap(lambda image, corner: jax.lax.dynamic_slice(image, corner, images.shape[1:]))(padded, corners)
     return jnp.where(jax.random.bernoulli(flip_key, shape=(len(images), 1, 1, 1)), crops[:, :, ::-1], crops)

@@ -26,7 +26,7 @@ def provenance(kind: str, settings: dict[str, Any], precision: str | None = None
         "settings": as_json(settings),
         "versions": as_json({name: version(name) for name in ("lossland", "jax", "jaxlib", "numpy")}),
         "device": f"{device.platform}: {device.device_kind}",
-        "matmul_precision": precision or str(jax.config.jax_default_matmul_precision or "default"),
+        "matmul_precision": precision or str(jax.default_matmul_precision.value or "default"),
     }
 
 

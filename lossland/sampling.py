@@ -48,14 +48,7 @@ class Sampler:
     """The plan for one grid and one data set. Sample sizes are multiples of `step`."""
 
     def __init__(
-        self,
-        grid: Grid,
-        size: int,
-        strata: ArrayLike | None,
-        seed: ArrayLike,
-        rtol: float,
-        atol: float,
-        step: int,
+        self, grid: Grid, size: int, strata: ArrayLike | None, seed: ArrayLike, rtol: float, atol: float, step: int
     ) -> None:
         self.grid, self.size, self.rtol, self.atol, self.step = grid, size, rtol, atol, step
         self.strata = _as_strata(strata, size)
@@ -75,9 +68,7 @@ class Sampler:
         lines, spacing = [], []
         for values, centre in zip(self.grid.coords.values(), self.grid.centre(), strict=True):
             count = min(_MAX_LATTICE_SIDE, (len(values) - 1) // _MIN_LATTICE_STRIDE + 1, int(affordable))
-            lines.append(
-                np.linspace(0, len(values) - 1, count).round().astype(int) if count > 1 else [centre]
-            )
+            lines.append(np.linspace(0, len(values) - 1, count).round().astype(int) if count > 1 else [centre])
             spacing.append(np.ptp(values) / max(count - 1, 1) or 1.0)
         return np.ravel_multi_index(np.meshgrid(*lines), self.grid.shape).ravel(), np.array(spacing[::-1])
 
@@ -104,7 +95,7 @@ class Sampler:
                 found = estimate(values, draw.order[:count], draw.probabilities(count), self.strata, controls)
             mean = np.clip(found.mean, values.min(0), values.max(0))
             variance = found.variance.copy()
-            if self._origin in anchors:
+            if self._origin is not None and self._origin in anchors:
                 tail = self._tail_variance(anchors[self._origin], values[:, 0], draw.order[:count])
                 variance[0] = max(variance[0], (tail - found.explained[0]) * (1 / count - 1 / self.size))
             allowed = (self.atol + self.rtol * abs(mean[0])) ** 2

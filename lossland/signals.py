@@ -6,14 +6,19 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .errors import LosslandError
+from .trees import widen
 
 # Variation below this many units in the last place is rounding, not signal.
 _ROUNDING_ULPS = 256
 
 
+def _floats(values: ArrayLike) -> Array:
+    return widen(jnp.asarray(values) * 1.0)
+
+
 def _unit_variation(signal: ArrayLike) -> Array:
     """The centred signal, with norm 1 over the last axis. NaN if it is constant or not finite."""
-    signal = jnp.asarray(signal) * 1.0
+    signal = _floats(signal)
     if not signal.ndim or signal.shape[-1] < 2:
         raise LosslandError(f"a signal needs two or more points on its last axis; got shape {signal.shape}")
     # Scaled first, since the squares of exploding or vanishing gradients leave the range of a float.
@@ -44,18 +49,16 @@ def covariance(signals: ArrayLike, *, centred: bool = True) -> Array:
 
     Centred, it subtracts each point's mean and divides by samples - 1; otherwise it is the mean product.
     """
-    signals = jnp.asarray(signals) * 1.0
+    signals = _floats(signals)
     if signals.ndim != 2 or len(signals) < 1 + centred:
-        raise LosslandError(
-            f"covariance needs (samples, points), with two or more samples; got {signals.shape}"
-        )
+        raise LosslandError(f"covariance needs (samples, points), with two or more samples; got {signals.shape}")
     signals = signals - signals.mean(0, keepdims=True) if centred else signals
     return jnp.matmul(signals.T, signals, precision="highest") / (len(signals) - centred)
 
 
 def correlation(signals: ArrayLike, *, centred: bool = True) -> Array:
     """`covariance`, scaled to ones on the diagonal."""
-    matrix = covariance(_scaled(jnp.asarray(signals) * 1.0, None), centred=centred)
+    matrix = covariance(_scaled(_floats(signals), None), centred=centred)
     deviation = jnp.sqrt(jnp.diag(matrix))
     return matrix / jnp.outer(deviation, deviation)
 
@@ -73,7 +76,7 @@ def power_spectrum(signal: ArrayLike) -> Array:
 
 def effective_rank(gradients: ArrayLike) -> Array:
     """`tr(D^T D) / |D|_2^2` for the matrix D with one flattened gradient a row: 1 if all are parallel."""
-    matrix = jnp.asarray(gradients) * 1.0
+    matrix = _floats(gradients)
     matrix = _scaled(matrix.reshape(len(matrix), -1), None)
     matrix = matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
     gram = jnp.matmul(matrix, matrix.T, precision="highest")

@@ -4,7 +4,6 @@ import json
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, Literal, get_args
 
 import jax
@@ -54,7 +53,7 @@ def spectrum(
     matches a pattern in `select`, and never over running statistics. Eigenvalues count with multiplicity.
 
     "largest" falls and "smallest" rises; each has "_vector", "_residual" and "_converged" beside it. A pair
-    has converged when |Hv - λv| <= tol*|λ|, or is within rounding of the largest eigenvalue. The search
+    has converged when |Hv - λv| <= tol*|λ|, or when λ is zero to within rounding. The search
     stops after `max_products` Hessian products. The trace costs one more a probe and the density 40; zero
     probes leave them out. Memory is `16 * max(40, 16k)` bytes a parameter on the host, and one batch's
     activations on each device.
@@ -66,10 +65,7 @@ def spectrum(
         raise LosslandError("the trace's error needs two or more probes; got 1")
     seed = np.asarray(jax.random.key_data(key))
     rng = np.random.default_rng(seed)
-    with (
-        Workers(devices, precision) as workers,
-        progress_bar("Hessian products", None, show=progress) as advance,
-    ):
+    with Workers(devices, precision) as workers, progress_bar("Hessian products", None, show=progress) as advance:
         evaluator = Evaluator(loss, params, data, state, batch_size, workers)
         hessian = Hessian(evaluator, params, select, batch_size)
         size = hessian.dimension
@@ -81,25 +77,25 @@ def spectrum(
             advance(1)
             return hessian.times(evaluator.placed, vector)
 
-        search = partial(lanczos.extreme_eigenpairs, rng=rng, tol=tol, floor=hessian.floor, ends=ends)
         if size <= trace_probes + density_probes * DENSITY_STEPS:
             # The whole matrix costs less than the probes would, and is exact.
             matrix = np.array([product(np.eye(1, size, index)[0]) for index in range(size)])
-            pairs = search(matrix.dot, rng.normal(size=(k, size)), max_products=max_products)
-            trace, rules = (
-                (np.trace(matrix), 0.0),
-                [np.stack([np.linalg.eigvalsh(matrix), np.full(size, 1 / size)])],
-            )
+            pairs = lanczos.dense_eigenpairs(matrix, k, ends)
+            trace, rules = ((np.trace(matrix), 0.0), [np.stack([np.linalg.eigvalsh(matrix), np.full(size, 1 / size)])])
         else:
-            pairs = search(product, rng.normal(size=(k, size)), max_products=max_products)
+            pairs = lanczos.extreme_eigenpairs(
+                product,
+                rng.normal(size=(k, size)),
+                rng,
+                tol=tol,
+                floor=hessian.floor,
+                max_products=max_products,
+                ends=ends,
+            )
             trace = lanczos.trace(product, pairs, trace_probes, rng) if trace_probes else (np.nan, np.nan)
             rules = [lanczos.quadrature(product, size, DENSITY_STEPS, rng) for _ in range(density_probes)]
     settings = {"k": k, "tol": tol, "key": seed, "select": select, "max_products": max_products, "ends": ends}
-    settings |= {
-        "trace_probes": trace_probes,
-        "density_probes": density_probes,
-        "batch_size": evaluator.batch_size,
-    }
+    settings |= {"trace_probes": trace_probes, "density_probes": density_probes, "batch_size": evaluator.batch_size}
     result = _eigenpairs(pairs, ends, k)
     if trace_probes:
         result["trace"], result["trace_stderr"] = trace
@@ -111,7 +107,9 @@ def spectrum(
         "fingerprint": as_json({"weights": trees.digest(evaluator.weights), "data": evaluator.data.digest()}),
     }
     if not pairs.converged.all():
-        message = f"{np.sum(~pairs.converged)} of {len(pairs.values)} eigenvalues did not converge; raise max_products"
+        message = (
+            f"{np.sum(~pairs.converged)} of {len(pairs.values)} eigenvalues did not converge; raise max_products or tol"
+        )
         warnings.warn(message, LosslandWarning, stacklevel=2)
     return result
 
@@ -153,8 +151,7 @@ def eigen_directions(
     for vector in result[f"{end}_vector"].values:
         pieces = dict(zip(sizes, np.split(vector, np.cumsum(list(sizes.values()))[:-1]), strict=True))
         values = [
-            jnp.asarray(pieces[leaf.path]).reshape(leaf.shape) if leaf.path in pieces else still(leaf)
-            for leaf in found
+            jnp.asarray(pieces[leaf.path]).reshape(leaf.shape) if leaf.path in pieces else still(leaf) for leaf in found
         ]
         directions.append(jax.tree.unflatten(jax.tree.structure(params), values))
     return tuple(directions)

@@ -22,6 +22,7 @@ from .sampling import Sampler, check_tolerances
 from .trees import PyTree
 from .workers import Device, Precision, Workers
 
+_PROBED = 16
 _ANCHORS = ("anchor_losses", "anchor")
 
 
@@ -109,15 +110,13 @@ class _Exact:
             "the loss function's metrics": self.evaluator.names,
         }
         attrs = provenance("surface", {**notes, **settings}, precision)
-        attrs |= {"fingerprint": as_json(fingerprint), "probe": as_json(self._probe())}
-        return self.grid.blank(self.variables, attrs)
+        return self.grid.blank(self.variables, attrs | {"fingerprint": as_json(fingerprint)})
 
     def _probe(self) -> np.ndarray:
-        """One batch away from the origin, where different losses may well agree."""
+        """A few examples at a corner, since different losses may well agree at the origin."""
         if self.evaluator.data.source:
             return np.zeros(0)
-        weights = self.mover(self.grid.size - 1, self.workers.devices[0])
-        batch = self.evaluator.first_batch
+        weights, batch = self.mover(self.grid.size - 1, self.workers.devices[0]), next(self.evaluator.data(_PROBED))
         return np.asarray(self.evaluator.means(weights, batch), float)
 
     def _shared_mean(self, point: int) -> np.ndarray:
@@ -127,20 +126,17 @@ class _Exact:
         """No hash can tell whether a function has changed, so stored values are computed again."""
         order = np.concatenate(self.stages)
         exact = stored["examples"].values.flat[order] == self.evaluator.data.size
-        pairs = []
-        if json.loads(stored.attrs["settings"])["batch_size"] == self.evaluator.batch_size:
-            pairs.append((json.loads(stored.attrs["probe"]), self._probe()))
+        probe = self._probe()
+        pairs = [(json.loads(stored.attrs.setdefault("probe", as_json(probe))), probe)]
         for point in order[exact & np.isfinite(stored["loss"].values.flat[order])][-1:]:
             values = [stored[name].values.flat[point] for name in self.evaluator.names]
             pairs.append((values, self._shared_mean(point)))
-        if not all(self.evaluator.agree(*pair) for pair in pairs):
+        if not all(self.evaluator.contract.agree(*pair, scale=0) for pair in pairs):
             raise refusal(path, "changed: the loss function")
 
     def fill(self, log: Journal, progress: bool) -> None:
         # A bar a stage, since anchors take far longer than other points.
-        for label, stage in zip(
-            ("origin", "anchors", "surface")[-len(self.stages) :], self.stages, strict=True
-        ):
+        for label, stage in zip(("origin", "anchors", "surface")[-len(self.stages) :], self.stages, strict=True):
             points = log.pending(stage)
             with progress_bar(label, len(stage), len(stage) - len(points), progress) as advance:
                 for finished in self._evaluate(points):
@@ -177,7 +173,7 @@ class _Sampled(_Exact):
         batch_size: int | None,
     ) -> None:
         super().__init__(grid, mover, evaluator)
-        evaluator.check_separable()
+        evaluator.contract.check_separable(evaluator.gives_means)
         step = batch_size or min(evaluator.batch_size, 32 if self.workers.on_cpu else 128)
         seed = jax.random.key_data(jax.random.key(0) if key is None else key)
         self.sampler = Sampler(grid, evaluator.data.size, strata, seed, rtol, atol, step)

@@ -44,7 +44,7 @@ def sweep(
     `f` compiles anew for each value of a setting that is not a number, is named in `static`, or is a whole
     number that decides a shape, such as a ConvNet's depth. On a CPU, convolutions run one at a time.
     """
-    values = {name: np.asarray(list(given)) for name, given in axes.items()}
+    values = {name: _as_axis(list(given)) for name, given in axes.items()}
     for name, array in (values or {"a sweep's axes": np.array([])}).items():
         if array.ndim != 1 or not array.size:
             raise LosslandError(f"{name} must be a list of one or more values")
@@ -56,7 +56,7 @@ def sweep(
     with Workers(None, precision) as workers, progress_bar("sweep", total, show=progress) as advance:
         try:
             outputs, order = _run(f, values, fixed, chunk, workers, advance)
-        except jax.errors.JAXTypeError:
+        except TypeError:  # How JAX refuses a traced value as a shape or a condition.
             whole = [name for name, array in values.items() if array.dtype.kind in "iu" and name != "seed"]
             outputs, order = _run(f, values, [*dict.fromkeys(fixed + whole)], chunk, workers, advance)
     failed = np.any([~np.isfinite(array).reshape(total, -1).all(1) for array in outputs.values()], axis=0)
@@ -66,12 +66,14 @@ def sweep(
     variables = {}
     for name, array in outputs.items():
         own = (dims or {}).get(name, [f"{name}_{axis}" for axis in range(array.ndim - 1)])
-        variables[name] = (
-            (*order, *own),
-            array.reshape(*(len(values[axis]) for axis in order), *array.shape[1:]),
-        )
+        variables[name] = ((*order, *own), array.reshape(*(len(values[axis]) for axis in order), *array.shape[1:]))
     result = xr.Dataset(variables, {**values, **(coords or {})}, provenance("sweep", values, precision))
     return result.transpose(*values, ...)
+
+
+def _as_axis(values: list[Any]) -> np.ndarray:
+    # NumPy would turn the numbers of a list that also holds text into text.
+    return np.array(values, object if len({isinstance(value, str) for value in values}) > 1 else None)
 
 
 def _run(
@@ -89,9 +91,7 @@ def _run(
 
     def tasks() -> Iterator[Callable[[Device], Columns]]:
         for combination in itertools.product(*(values[name].tolist() for name in fixed)):
-            yield from _tasks(
-                partial(f, **dict(zip(fixed, combination, strict=True))), columns, chunk, workers
-            )
+            yield from _tasks(partial(f, **dict(zip(fixed, combination, strict=True))), columns, chunk, workers)
 
     parts = []
     for part in workers.in_order(lambda task, device: task(device), tasks()):
@@ -119,9 +119,7 @@ def _tasks(
 
         def single(run: int, device: Device) -> Columns:
             # Given plain numbers, `train` steps from Python, which spares it the CPU's slow looped kernel.
-            settings = {
-                name: column[run].item() if looped else column[run] for name, column in columns.items()
-            }
+            settings = {name: column[run].item() if looped else column[run] for name, column in columns.items()}
             return {name: np.asarray(v)[None] for name, v in (named if looped else jitted)(settings).items()}
 
         return [partial(single, run) for run in range(runs)]
@@ -137,9 +135,7 @@ def _tasks(
         rows = np.minimum(np.arange(start, start + size), runs - 1)
         return jax.device_put({name: column[rows] for name, column in columns.items()}, device)
 
-    compiled = {
-        device: batched.lower(settings_from(0, device)).compile() for device in workers.devices[:runs]
-    }
+    compiled = {device: batched.lower(settings_from(0, device)).compile() for device in workers.devices[:runs]}
 
     def many(start: int, device: Device) -> Columns:
         device = device if device in compiled else workers.devices[0]

@@ -1,7 +1,7 @@
 """Pytrees as lists of named leaves, whichever library built them."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -33,9 +33,9 @@ class Leaf:
 
     @property
     def is_float(self) -> bool:
-        """Python floats count only in plain containers: in a module they are settings."""
+        """In an Equinox or Flax module, a Python float is a setting."""
         if isinstance(self.value, float) and not is_array(self.value):
-            return all(isinstance(owner, Mapping | Sequence) for owner in self.owners)
+            return not any(derives_from(o, package, "Module") for o in self.owners for package in ("equinox", "flax"))
         return is_array(self.value) and jnp.issubdtype(self.value.dtype, jnp.floating)
 
     def matches(self, pattern: str) -> bool:
@@ -49,9 +49,7 @@ def is_array(value: Any) -> bool:
 
 def derives_from(value: Any, package: str, *names: str) -> bool:
     """isinstance, without importing the package."""
-    return any(
-        kind.__module__.split(".")[0] == package and kind.__name__ in names for kind in type(value).__mro__
-    )
+    return any(kind.__module__.split(".")[0] == package and kind.__name__ in names for kind in type(value).__mro__)
 
 
 def leaves(tree: PyTree) -> list[Leaf]:
@@ -109,20 +107,24 @@ def is_numeric(leaf: Leaf) -> bool:
 def aligned(params: PyTree, other: PyTree, what: str) -> list[Any]:
     """For each leaf that `split(params)` gives, the like-named float leaf of `other`; None if not a float."""
     mine, theirs = leaves(params), {leaf.path: leaf for leaf in leaves(other)}
-    paths = {leaf.path for leaf in mine}
+    paths = {leaf.path: leaf.is_float for leaf in mine}
     for path, leaf in theirs.items():
         if path not in paths and leaf.is_float:
             raise LosslandError(f"{what} has {path}, which the parameters lack")
-    values = []
+        if (
+            (leaf.is_float or (is_array(leaf.value) and jnp.issubdtype(leaf.value.dtype, jnp.complexfloating)))
+            and not paths.get(path, True)
+            and np.any(leaf.value)
+        ):
+            raise LosslandError(f"{what} moves {path}, which is not a real float in the parameters; convert it")
+    values: list[Any] = []
     for leaf in filter(is_numeric, mine):
         if not leaf.is_float:
             values.append(None)
         elif leaf.path not in theirs:
             raise LosslandError(f"{what} lacks {leaf.path}")
         elif theirs[leaf.path].shape != leaf.shape:
-            raise LosslandError(
-                f"{what} has {leaf.path} of shape {theirs[leaf.path].shape}; expected {leaf.shape}"
-            )
+            raise LosslandError(f"{what} has {leaf.path} of shape {theirs[leaf.path].shape}; expected {leaf.shape}")
         else:
             values.append(widen(np.asarray(theirs[leaf.path].value)))
     return values

@@ -77,6 +77,14 @@ def test_no_command_destroys_another_runs_file(cli, refused, surface):
     assert Path("s.nc").read_bytes() != before[Path("s.nc")]
 
 
+def test_whole_number_targets_are_not_guessed_to_be_classes(cli, refused, rng):
+    np.savez("ages.npz", x_train=rng.normal(size=(30, 2)), y_train=rng.integers(9, size=30))
+    train = "train --model mlp --data ages.npz --steps 2 --loss squared_error --out m.safetensors"
+    assert "--outputs 1" in refused(train)
+    cli(train, "--outputs", 1)
+    assert ll.load_checkpoint("m.safetensors").net.sizes == (2, 1)
+
+
 def test_help_imports_no_heavy_library_and_importing_changes_no_setting():
     code = """
 import sys, lossland.cli

@@ -21,9 +21,7 @@ def check(split, x=X, y=Y):
     np.testing.assert_array_equal(split[1], y.astype(np.int32), strict=True)
 
 
-@pytest.mark.parametrize(
-    "images", [X, X.transpose(0, 3, 1, 2), X.astype(float), np.asfortranarray(X).astype(">i2")]
-)
+@pytest.mark.parametrize("images", [X, X.transpose(0, 3, 1, 2), X.astype(float), np.asfortranarray(X).astype(">i2")])
 @pytest.mark.parametrize(
     "labels", [Y, Y[:, None].astype("f"), np.eye(10, dtype=bool)[Y], np.eye(10)[Y], Y.astype("u1")]
 )
@@ -78,9 +76,7 @@ def write_cifar(folder):
 
 def write_idx(folder, suffix):
     for name, array in [("images-idx3", X[..., 0]), ("labels-idx1", Y.astype(np.uint8))]:
-        content = (
-            bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape) + array.tobytes()
-        )
+        content = bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape) + array.tobytes()
         (folder / f"train-{name}-ubyte{suffix}").write_bytes(gzip.compress(content) if suffix else content)
     return folder / f"train-images-idx3-ubyte{suffix}"
 
@@ -106,9 +102,7 @@ def test_fashion_mnist_has_its_published_shape_and_mean():
 
 
 @pytest.mark.parametrize("damage", ["cut", "empty", "text"])
-@pytest.mark.parametrize(
-    "kind", ["npz", "archive", "batch", "idx", "idx.gz", "checkpoint", "result", "directions"]
-)
+@pytest.mark.parametrize("kind", ["npz", "archive", "batch", "idx", "idx.gz", "checkpoint", "result", "directions"])
 def test_a_damaged_file_gives_one_line_with_its_name(kind, damage, tmp_path, checkpoint):
     path, read = tmp_path / "file.npz", ll.load_data
     if kind == "npz":
@@ -129,9 +123,7 @@ def test_a_damaged_file_gives_one_line_with_its_name(kind, damage, tmp_path, che
             "directions": lambda p: ll.load_directions(p, net),
         }[kind]
     content = path.read_bytes()
-    path.write_bytes(
-        {"cut": content[: len(content) // 2 + 1], "empty": b"", "text": b"x,y\n1,2\n" * 9}[damage]
-    )
+    path.write_bytes({"cut": content[: len(content) // 2 + 1], "empty": b"", "text": b"x,y\n1,2\n" * 9}[damage])
     with pytest.raises(ll.LosslandError, match=path.name) as refusal:
         read(path)
     assert "\n" not in str(refusal.value)

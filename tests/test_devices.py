@@ -41,15 +41,11 @@ def check(folder, hosts):
         result = ll.load(folder / f"{host}.nc")
         np.testing.assert_array_equal(result["loss"], exact)
         np.testing.assert_array_equal(result["sampled"], sampled)
-        np.testing.assert_allclose(
-            result["top"], np.linalg.eigvalsh(2 * Q.data[0].T @ Q.data[0] / 1001)[-1], 1e-4
-        )
+        np.testing.assert_allclose(result["top"], np.linalg.eigvalsh(2 * Q.data[0].T @ Q.data[0] / 1001)[-1], 1e-4)
 
 
 def test_four_devices(tmp_path):
-    subprocess.run(
-        [sys.executable, "-c", PROGRAM, tmp_path, "4", "1", "0"], cwd=Path(__file__).parent, check=True
-    )
+    subprocess.run([sys.executable, "-c", PROGRAM, tmp_path, "4", "1", "0"], cwd=Path(__file__).parent, check=True)
     check(tmp_path, hosts=1)
 
 

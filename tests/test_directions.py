@@ -27,9 +27,7 @@ def test_each_normalisation_keeps_its_norm(key, rng):
         ll.random_directions(key, params, 1, norm=norm)[0] for norm in ("filter", "layer", "weight", "none")
     )
     np.testing.assert_allclose(norms(by_filter["kernel"], [-1]), norms(w, [-1]), rtol=1e-5)
-    np.testing.assert_allclose(
-        by_layer["kernel"], raw["kernel"] * norms(w, []) / norms(raw["kernel"], []), 1e-5
-    )
+    np.testing.assert_allclose(by_layer["kernel"], raw["kernel"] * norms(w, []) / norms(raw["kernel"], []), 1e-5)
     np.testing.assert_allclose(by_weight["kernel"], raw["kernel"] * w, rtol=1e-5)
     assert not any(d["bias"].any() for d in (by_filter, by_layer, by_weight, raw))
 
@@ -68,6 +66,7 @@ def test_a_stacked_models_directions_have_the_norms_of_its_unstacked_twin(norm, 
         ({"kernel": (3, 4, 5), "bias": (5,)}, "kernel", [2]),
         ({"w": (3, 3, 6, 4), "b": (6,)}, "w", [2]),
         ({"conv": (3, 3, 2, 4), "scale": (1, 1, 1, 4), "offset": (1, 1, 1, 4)}, "conv", [3]),
+        ({"W1": (1, 8), "b1": (1, 8)}, "W1", [1]),
         ({"embedding": (7, 4)}, "embedding", [0]),
         ({"a": (3,), "b": (4, 5)}, "b", [1]),
     ],
@@ -85,9 +84,15 @@ def test_an_unsettled_layout_names_the_leaf_and_can_be_stated(shapes, key, rng):
     with pytest.raises(ll.LosslandError, match=r"layer/w.*axes="):
         ll.random_directions(key, params)
     (direction,) = ll.random_directions(key, params, 1, axes={"*/w": 0})
-    np.testing.assert_allclose(
-        norms(direction["layer"]["w"], [0]), norms(params["layer"]["w"], [0]), rtol=1e-5
-    )
+    np.testing.assert_allclose(norms(direction["layer"]["w"], [0]), norms(params["layer"]["w"], [0]), rtol=1e-5)
+
+
+def test_pairs_of_weight_and_bias(key):
+    ((weight, bias),) = ll.random_directions(key, [(np.ones((4, 5)), np.ones((1, 5)))], 1)[0]
+    np.testing.assert_allclose(norms(weight, [1]), 2, rtol=1e-5)
+    assert not bias.any()
+    with pytest.raises(ll.LosslandError, match="does not match its last axis"):
+        ll.random_directions(key, [(np.ones((5, 3)), np.ones(5))])
 
 
 def test_frozen_parameters_and_statistics_stay_still_and_the_table_says_so(key, capsys):

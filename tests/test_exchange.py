@@ -82,17 +82,12 @@ def test_a_vtp_file_has_the_surface_without_its_diverged_point(tmp_path):
     result["loss"][0, 0] = np.nan
     ll.export(result, tmp_path / "s.vtp")
     arrays = {
-        a.get("Name"): np.array(a.text.split(), float)
-        for a in ElementTree.parse(tmp_path / "s.vtp").iter("DataArray")
+        a.get("Name"): np.array(a.text.split(), float) for a in ElementTree.parse(tmp_path / "s.vtp").iter("DataArray")
     }
     points = arrays["points"].reshape(-1, 3)
-    np.testing.assert_allclose(
-        10 ** points[:, 2], [Quadratic().exact([x], [y]).item() for x, y, _ in points], 1e-5
-    )
+    np.testing.assert_allclose(10 ** points[:, 2], [Quadratic().exact([x], [y]).item() for x, y, _ in points], 1e-5)
     corners = points[arrays["connectivity"].astype(int).reshape(-1, 4), :2]
-    np.testing.assert_allclose(
-        corners - corners[:, :1], [0.75 * np.array([[0, 0], [1, 0], [1, 1], [0, 1]])] * 7
-    )
+    np.testing.assert_allclose(corners - corners[:, :1], [0.75 * np.array([[0, 0], [1, 0], [1, 1], [0, 1]])] * 7)
 
 
 @pytest.fixture

@@ -22,15 +22,7 @@ def check_outputs(folder, name):
 
 def test_an_experiment_repeats_exactly_and_redraws_from_its_result(cli, tmp_path):
     cli("run quickstart --preset smoke --out first")
-    command = [
-        sys.executable,
-        "-m",
-        "experiments.quickstart",
-        "--preset",
-        "smoke",
-        "--out",
-        tmp_path / "second",
-    ]
+    command = [sys.executable, "-m", "experiments.quickstart", "--preset", "smoke", "--out", tmp_path / "second"]
     subprocess.run(command, cwd=ROOT, check=True)
     xr.testing.assert_identical(ll.load("first/quickstart.nc"), ll.load("second/quickstart.nc"))
     check_outputs(tmp_path / "first", "quickstart")

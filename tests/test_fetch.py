@@ -20,9 +20,7 @@ def mirror(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
         address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setitem(
-            downloads.FILES, NAME, downloads.Source(address, hashlib.sha256(CONTENT).hexdigest())
-        )
+        monkeypatch.setitem(downloads.FILES, NAME, downloads.Source(address, hashlib.sha256(CONTENT).hexdigest()))
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield address, folder
         server.shutdown()

@@ -146,15 +146,11 @@ def test_signal_statistics_match_numpy_and_scipy_at_any_scale(points, scale, see
     lags = np.correlate(centred, centred, "full")[points - 1 :]
     power = scipy_signal.periodogram(signals)[1]
     np.testing.assert_allclose(ll.autocorrelation(scale * signals, 7)[0], lags[:8] / lags[0], atol=1e-5)
-    np.testing.assert_allclose(
-        ll.power_spectrum(scale * signals), power / power.sum(1, keepdims=True), atol=1e-5
-    )
+    np.testing.assert_allclose(ll.power_spectrum(scale * signals), power / power.sum(1, keepdims=True), atol=1e-5)
     np.testing.assert_allclose(ll.covariance(signals), np.cov(signals.T), atol=1e-5)
     np.testing.assert_allclose(ll.correlation(scale * signals), np.corrcoef(signals.T), atol=1e-4)
     singular = np.linalg.svd(signals, compute_uv=False)
-    assert ll.effective_rank(scale * signals) == pytest.approx(
-        np.sum(singular**2) / singular[0] ** 2, rel=1e-4
-    )
+    assert ll.effective_rank(scale * signals) == pytest.approx(np.sum(singular**2) / singular[0] ** 2, rel=1e-4)
 
 
 def test_noise_has_a_relative_rank_of_one_and_a_constant_no_autocorrelation(key, rng):
@@ -169,21 +165,13 @@ def test_gradient_norms_by_layer_and_by_group(key):
     by_layer, weight = ll.gradient_norms(tree), np.asarray(tree["blocks"]["layer1"].weight, float)
     np.testing.assert_allclose(by_layer["blocks/layer1"], np.linalg.norm(weight, axis=(1, 2)), rtol=1e-5)
     np.testing.assert_allclose(by_layer["blocks/norm2"], [2e-30] * 3, rtol=1e-5)
-    np.testing.assert_allclose(
-        ll.gradient_norms(tree, {"scales": "*/scale"})["scales"], 28**0.5 * 1e-30, rtol=1e-5
-    )
+    np.testing.assert_allclose(ll.gradient_norms(tree, {"scales": "*/scale"})["scales"], 28**0.5 * 1e-30, rtol=1e-5)
 
 
 def test_activity_counts_active_coactive_and_dead_units():
     net, params = ll.nets.from_matrices([[[0, 1], [-9, 1], [9, 0]], [[0, 1, 1, 1]]], "relu")
     found = ll.nets.activity(net, params, np.array([[-1.0], [1], [2]]))
-    expected = {
-        "active": 5 / 9,
-        "coactive": 4 / 9,
-        "dead": 1 / 3,
-        "mean": 30 / 9,
-        "variance": 248 / 9 - 100 / 9,
-    }
+    expected = {"active": 5 / 9, "coactive": 4 / 9, "dead": 1 / 3, "mean": 30 / 9, "variance": 248 / 9 - 100 / 9}
     assert {name: float(value[0]) for name, value in found.items()} == pytest.approx(expected)
 
 

@@ -38,10 +38,7 @@ def check(params, expected, **options):
     rng = np.random.default_rng(0)
     floats = [leaf.is_float for leaf in trees.leaves(params)]
     leaves, structure = jax.tree.flatten(params)
-    noisy = [
-        jnp.asarray(rng.normal(size=a.shape), "f") if yes else a
-        for a, yes in zip(leaves, floats, strict=True)
-    ]
+    noisy = [jnp.asarray(rng.normal(size=a.shape), "f") if yes else a for a, yes in zip(leaves, floats, strict=True)]
     params = jax.tree.unflatten(structure, noisy)
     (direction,), seen = ll.random_directions(jax.random.key(0), params, 1, **options), set()
     for weight, step in zip(trees.leaves(params), trees.leaves(direction), strict=True):
@@ -49,18 +46,14 @@ def check(params, expected, **options):
         if ending:
             seen.add(ending)
             axes = expected[ending]
-            np.testing.assert_allclose(
-                norms(step.value, axes), norms(weight.value, axes), 1e-4, err_msg=weight.path
-            )
+            np.testing.assert_allclose(norms(step.value, axes), norms(weight.value, axes), 1e-4, err_msg=weight.path)
         elif weight.is_float:
             assert not step.value.any(), weight.path
     assert seen == set(expected)
 
 
 def linen_shapes(model, x):
-    return jax.tree.map(
-        lambda a: np.zeros(a.shape, a.dtype), jax.eval_shape(model.init, jax.random.key(0), x)
-    )
+    return jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), jax.eval_shape(model.init, jax.random.key(0), x))
 
 
 @pytest.mark.parametrize("scanned", [False, True])
@@ -70,9 +63,7 @@ def test_a_linen_transformer(scanned, biased, heads):
     class Layer(nn.Module):
         @nn.compact
         def __call__(self, z, _):
-            z = z + nn.MultiHeadDotProductAttention(heads, qkv_features=16, use_bias=biased)(
-                nn.LayerNorm()(z)
-            )
+            z = z + nn.MultiHeadDotProductAttention(heads, qkv_features=16, use_bias=biased)(nn.LayerNorm()(z))
             return z + nn.Dense(4, use_bias=biased, name="mix")(z), None
 
     class Transformer(nn.Module):
@@ -84,12 +75,7 @@ def test_a_linen_transformer(scanned, biased, heads):
 
     stack = [0] if scanned else []
     expected = {f"{name}/kernel": [*stack, -2, -1] for name in ("query", "key", "value")}
-    expected |= {
-        "out/kernel": [*stack, -1],
-        "mix/kernel": [*stack, -1],
-        "/embedding": [0],
-        "pos_embedding": [0, 1],
-    }
+    expected |= {"out/kernel": [*stack, -1], "mix/kernel": [*stack, -1], "/embedding": [0], "pos_embedding": [0, 1]}
     check(linen_shapes(Transformer(), np.zeros((1, 3), int))["params"], expected)
 
 
@@ -125,9 +111,7 @@ def test_nnx(nnx, as_state):
             self.conv = nnx.Conv(2, 4, (3,), use_bias=False, rngs=rngs)
             self.up = nnx.ConvTranspose(4, 5 if as_state else 4, (3, 3), transpose_kernel=True, rngs=rngs)
             self.norm, self.drop = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
-            self.stack = nnx.vmap(lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)))(
-                jax.random.split(rngs(), 4)
-            )
+            self.stack = nnx.vmap(lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)))(jax.random.split(rngs(), 4))
 
     model = Model(nnx.Rngs(0))
     expected = {f"{name}/kernel": [1, 2] for name in ("query", "key", "value")} | {"embedding": [0]}
@@ -159,18 +143,18 @@ def test_equinox(key):
         "norms": (eqx.nn.LayerNorm((4, 4)), eqx.nn.BatchNorm(4, "batch", mode="batch")),
         "stack": eqx.filter_vmap(lambda key: eqx.nn.Conv1d(3, 3, 3, key=key))(jax.random.split(key, 3)),
     }
-    names = [
-        "layers/0",
-        "layers/1",
-        "conv",
-        "up",
-        "embed",
-        "query_proj",
-        "key_proj",
-        "value_proj",
-        "output_proj",
-    ]
+    names = ["layers/0", "layers/1", "conv", "up", "embed", "query_proj", "key_proj", "value_proj", "output_proj"]
     check(model, {f"{name}/weight": [0] for name in names} | {"stack/weight": [0, 1]})
+
+
+def test_equinox_variances_stay_positive_beyond_the_ends_of_a_line():
+    model, start = eqx.nn.make_with_state(eqx.nn.BatchNorm)(2, "batch", inference=True, mode="ema")
+    states = [
+        jax.tree.map(jnp.copy, start).set(model.ema_state_index, (jnp.zeros(2), jnp.full(2, v, "f"))) for v in (0.1, 1)
+    ]
+    line = ll.plane_through([model, eqx.tree_at(lambda m: m.bias, model, jnp.ones(2))], states)
+    result = line.surface(lambda m, x, s: jax.vmap(lambda one: m(one, s)[0].sum())(x), np.ones((3, 2)), x=[-1, 1])
+    np.testing.assert_allclose(result["loss"], [2 * (0.1**-0.5 - 1), 4], rtol=1e-3)
 
 
 def test_a_matrix_in_a_users_own_equinox_module_is_not_guessed(key):
@@ -187,9 +171,7 @@ def test_the_examples_run_and_sit_in_a_minimum(name, cli, request):
         request.getfixturevalue("nnx")
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert Path(f"{name}.png").exists()
-    cli(
-        "surface --x=-1:1:3 --rtol 0.05 --examples 200 --out s.nc --function", EXAMPLES / f"{name}.py:problem"
-    )
+    cli("surface --x=-1:1:3 --rtol 0.05 --examples 200 --out s.nc --function", EXAMPLES / f"{name}.py:problem")
     left, middle, right = ll.load("s.nc")["loss"].values
     assert 3 * middle < min(left, right)
 
@@ -199,7 +181,7 @@ def test_the_command_line_on_a_users_function(cli, refused):
         "import numpy as np\n"
         "def problem():\n"
         "    params = {'w': np.ones((2, 2)), 'other': np.ones((2, 2)), 'b': np.ones(2)}\n"
-        "    loss = lambda p, x, s: x * (s * (p['w'] ** 2).sum() + 9 * (p['other'] ** 2).sum() + 99 * p['b'] @ p['b'])\n"
+        "    loss = lambda p, x, s: x * (s * p['w'] ** 2 + 9 * p['other'] ** 2 + 99 * p['b'][None] ** 2).sum()\n"
         "    return {'loss': loss, 'params': params, 'data': np.arange(9.0), 'state': 3.0}\n"
         "def wrong(): return 1\n"
     )

@@ -39,16 +39,13 @@ def test_convolution_is_the_padded_sum_with_pytorchs_alignment(height, width, st
         padded = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
         taps = itertools.product(range(3), repeat=2)
         return sum(
-            jnp.tensordot(padded[:, i : i + height : stride, j : j + width : stride], w[i, j], 1)
-            for i, j in taps
+            jnp.tensordot(padded[:, i : i + height : stride, j : j + width : stride], w[i, j], 1) for i, j in taps
         )
 
     def with_gradients(f):
         return jax.jit(lambda x, w: (f(x, w), *jax.grad(lambda *a: jnp.sin(f(*a)).sum(), (0, 1))(x, w)))(x, w)
 
-    for ours, theirs in zip(
-        with_gradients(lambda x, w: convolve(x, w, stride)), with_gradients(by_hand), strict=True
-    ):
+    for ours, theirs in zip(with_gradients(lambda x, w: convolve(x, w, stride)), with_gradients(by_hand), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
@@ -66,9 +63,7 @@ def test_each_placement_is_the_formula_of_he_2016(placement, key, rng):
         "act_first": z + 0.5 * n(a(n(a(z) @ w1)) @ w2),
         "preactivation": z + 0.5 * a(n(a(n(z)) @ w1)) @ w2,
     }
-    np.testing.assert_allclose(
-        block.apply_block(params, state, z, "train")[0].output, expected[placement], atol=1e-5
-    )
+    np.testing.assert_allclose(block.apply_block(params, state, z, "train")[0].output, expected[placement], atol=1e-5)
 
 
 @pytest.mark.parametrize("norm", ["none", "centre", "batch", "layer"])
@@ -91,9 +86,7 @@ def test_a_plain_and_a_residual_net_differ_in_the_shortcut_alone(key):
     jax.tree.map(np.testing.assert_array_equal, plain, residual)
 
 
-@pytest.mark.parametrize(
-    ("init", "variance"), [("he", 2 / 300), ("glorot", 2 / 400), ("orthogonal", 1 / 300)]
-)
+@pytest.mark.parametrize(("init", "variance"), [("he", 2 / 300), ("glorot", 2 / 400), ("orthogonal", 1 / 300)])
 def test_initialisations_have_their_variance(init, variance, key):
     (layer,), _ = MLP((300, 100), weight_init=init).init(key)
     assert float(jnp.var(layer.weight)) == pytest.approx(variance, rel=0.03)
@@ -103,9 +96,7 @@ def test_the_output_layer_has_its_own_activation(key):
     net = MLP((3, 4, 2), "tanh", "sigmoid")
     (first, second), _ = params, _ = net.init(key)
     x = np.ones(3, "f")
-    np.testing.assert_allclose(
-        net.apply(params, x), 1 / (1 + np.exp(-np.tanh(x @ first.weight) @ second.weight)), 1e-5
-    )
+    np.testing.assert_allclose(net.apply(params, x), 1 / (1 + np.exp(-np.tanh(x @ first.weight) @ second.weight)), 1e-5)
 
 
 def test_the_output_is_the_input_plus_every_branch(key, rng):
@@ -134,9 +125,7 @@ def test_shortcuts_change_the_size_as_options_a_and_b_say(key, rng):
 def test_the_jacobian_is_the_sum_over_all_paths(key, rng):
     net, x = DeepMLP(3, 2, 8, 6), rng.normal(size=(1, 3)).astype("f")
     params, state = net.init(key)
-    along = jax.jit(
-        lambda routes: jax.jacobian(lambda x: net.forward(params, x, state, routes=routes).output)(x)
-    )
+    along = jax.jit(lambda routes: jax.jacobian(lambda x: net.forward(params, x, state, routes=routes).output)(x))
     paths = [along(np.eye(2, dtype="f")[list(path)]) for path in itertools.product((0, 1), repeat=3)]
     assert all(np.abs(path).max() > 0 for path in paths)
     np.testing.assert_allclose(sum(paths), jax.jacobian(lambda x: net.apply(params, x, state))(x), atol=1e-4)

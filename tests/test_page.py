@@ -26,19 +26,16 @@ def test_the_page_works_offline_and_keeps_titles_as_text(cli):
     cli("plot a.nc b.nc --scale linear --out view.html --titles", TITLE, "second")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
-        page, requests, errors = (
-            browser.new_page(offline=True, viewport={"width": 1100, "height": 600}),
-            [],
-            [],
-        )
+        page, requests, errors = (browser.new_page(offline=True, viewport={"width": 1100, "height": 600}), [], [])
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
         page.goto(Path("view.html").resolve().as_uri())
         page.wait_for_selector("body[data-ready]", timeout=120_000)
         assert page.locator("h2").all_text_contents() == [TITLE, "second"] and page.title() == "lossland"
-        assert page.locator(".note").all_text_contents() == ["", "1 points NaN or infinite"]
+        assert page.locator(".note").all_text_contents() == ["", "NaN or infinite (1)"]
         np.testing.assert_allclose(page.evaluate(f"{PLOTS}[0].data[0].z"), q.exact(), rtol=1e-5)
 
+        page.evaluate(f"void {PLOTS}[0].on('plotly_hover', e => window.at = [e.points[0].x, e.points[0].y])")
         box = page.locator(".plot").first.bounding_box()
         x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
         for down in range(0, 140, 10):
@@ -47,7 +44,9 @@ def test_the_page_works_offline_and_keeps_titles_as_text(cli):
             if page.locator(".hovertext").count():
                 break
         hover = page.locator(".hovertext").first.text_content()
-        assert all(name in hover for name in ("loss:", "accuracy:", "loss standard error:"))
+        at_x, at_y = page.evaluate("at")
+        shown = (f"loss: {q.exact([at_x], [at_y]).item():.4g}", "accuracy:", "loss standard error:")
+        assert all(part in hover for part in shown)
 
         eyes = f"{PLOTS}.map(plot => plot.layout.scene.camera.eye.x)"
         before = page.evaluate(eyes)

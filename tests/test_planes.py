@@ -62,9 +62,7 @@ def test_either_end_of_a_line_has_its_checkpoints_own_loss(checkpoint):
     fresh = line.surface(run.loss, data, x=[0.5], state=ll.recomputed(run.loss.calibrate, data))
     middle = jax.tree.map(lambda a, b: (a + b) / 2, *models)
     live = run.net.forward(middle, run.loss.prepare(data[0]), mode="train").output
-    assert fresh["loss"].item() == pytest.approx(
-        float(run.loss.score(live, data[1])["loss"].mean()), rel=1e-4
-    )
+    assert fresh["loss"].item() == pytest.approx(float(run.loss.score(live, data[1])["loss"].mean()), rel=1e-4)
     assert ll.settings(fresh)["statistics"] == "recomputed"
 
 
@@ -73,6 +71,14 @@ def test_statistics_inside_params_move_but_never_below_zero():
     result = ll.plane_through(models).surface(lambda p, _: p["batch_stats"]["var"][0], ONE, x=[0, 0.5, 1, 5])
     np.testing.assert_allclose(result["loss"], [3, 2, 1, 1])
     assert ll.settings(result)["statistics"] == "moved"
+
+
+def test_the_default_line_meets_both_models_and_takes_a_given_state(walk):
+    for state in (2.0, ll.recomputed(lambda _, batch: batch.sum(), np.ones(2))):
+        result = ll.plane_through(walk[:2]).surface(lambda p, b, s: s * bowl(p, b), ONE, state=state)
+        own = [2 * bowl(one, ONE) for one in walk[:2]]
+        np.testing.assert_allclose([result["loss"].sel(x=[0, 1]), result["path_loss"]], [own, own], rtol=1e-5)
+        assert ll.measures.loss_barrier(result) == 0
 
 
 def test_planes_that_do_not_exist_are_refused(walk):
@@ -99,7 +105,5 @@ def test_a_barrier_is_the_rise_above_the_chord():
 
 def test_the_spread_over_directions_uses_a_new_direction_each_draw(key):
     rise = {"rise": lambda result: result["loss"].item()}
-    found = ll.measures.over_directions(
-        rise, lambda w, _: w[0, 0], np.ones((4, 4)), ONE, key=key, draws=4, x=[1]
-    )
+    found = ll.measures.over_directions(rise, lambda w, _: w[0, 0], np.ones((4, 4)), ONE, key=key, draws=4, x=[1])
     assert len(set(found["rise"].values)) == 4

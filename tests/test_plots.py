@@ -24,9 +24,7 @@ def test_contour_labels_stand_where_the_loss_has_their_value():
 
 
 def test_the_basin_stays_readable_beside_a_loss_of_1e11():
-    result = surface_of(
-        lambda x, y: 0.002 + 3 * (x**2 + y**2) + 10 ** (11 * np.maximum(x, 0) ** 4) - 1, 51, 51
-    )
+    result = surface_of(lambda x, y: 0.002 + 3 * (x**2 + y**2) + 10 ** (11 * np.maximum(x, 0) ** 4) - 1, 51, 51)
     scale = ll.plot.shared_scale([result])
     assert scale.log and scale.norm(1) - scale.norm(0.01) > 0.25
     assert scale.ticks(7)[1][-1].startswith("≥")
@@ -69,9 +67,7 @@ def test_panels_share_one_scale_and_titles_stay_text(tmp_path):
 
 @pytest.mark.parametrize("value", [0.0, -3.0, np.nan])
 def test_flat_and_wholly_diverged_surfaces_draw(value, tmp_path):
-    ll.plot.save(
-        ll.plot.compare({"flat": surface_of(lambda x, y: 0 * x + value, 3, 3)}), tmp_path / "a.png", dpi=30
-    )
+    ll.plot.save(ll.plot.compare({"flat": surface_of(lambda x, y: 0 * x + value, 3, 3)}), tmp_path / "a.png", dpi=30)
     assert (tmp_path / "a.png").stat().st_size
 
 

@@ -33,10 +33,7 @@ def test_their_surface_at_a_few_points(cli, reference, name, expected):
         ("--model resnet110", "tensor layer1.9.conv1.weight, which the model needs"),
         ("--model resnet56_noshort", "tensor layer2.0.shortcut.* has no place"),
         ("--mean 0.49 0.48 0.45 --std 0.25 0.24 0.26", "do not fit the preprocessing"),
-        (
-            "--directions {}/li2018/resnet56_noshort_directions.h5",
-            "tensor layer2.0.shortcut.0.weight has shape",
-        ),
+        ("--directions {}/li2018/resnet56_noshort_directions.h5", "tensor layer2.0.shortcut.0.weight has shape"),
     ],
 )
 def test_files_that_do_not_fit_name_the_tensor(refused, reference, flags, message):

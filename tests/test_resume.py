@@ -40,10 +40,7 @@ def test_a_killed_run_resumes_to_the_unbroken_result_and_shuts_out_a_second_run(
         finally:
             run.kill()
     unfinished = ll.load(out)
-    assert (
-        unfinished["loss"].where(unfinished["examples"] == 0).isnull().all()
-        and not unfinished["examples"].all()
-    )
+    assert unfinished["loss"].where(unfinished["examples"] == 0).isnull().all() and not unfinished["examples"].all()
     resumed = Q.surface(x=LINE, y=LINE, rtol=rtol, out=out)
     xr.testing.assert_equal(resumed, Q.surface(x=LINE, y=LINE, rtol=rtol))
     xr.testing.assert_equal(resumed, ll.load(out))
@@ -69,6 +66,14 @@ def test_another_run_is_refused_naming_what_changed(change, named, rtol, tmp_pat
     with pytest.raises(ll.LosslandError, match=f"changed: .*{named}"):
         Q.surface(**(options | change))
     assert options["out"].read_bytes() == before
+
+
+@pytest.mark.parametrize("rtol", [None, 0.2])
+def test_a_changed_loss_is_caught_however_small_and_with_no_exact_point(rtol, tmp_path):
+    options = {"x": [0.5, 1], "y": [0], "rtol": rtol, "out": tmp_path / "s.nc"}
+    Q.surface(lambda p, b: 1e-12 * Q.loss(p, b), **options)
+    with pytest.raises(ll.LosslandError, match="changed: the loss function"):
+        Q.surface(lambda p, b: 2e-12 * Q.loss(p, b), **options)
 
 
 def test_a_full_disk_leaves_the_last_good_file(tmp_path, monkeypatch):

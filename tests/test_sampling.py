@@ -55,10 +55,7 @@ def test_sorted_unbalanced_data_gives_right_answers_and_saves_work(stratify, rng
 
     options = {"rtol": 0.01, "atol": 0.01, "strata": labels if stratify else None}
     result = ll.surface(loss, np.float32(0), (seen, noise), (np.float32(1),), x=xs, **options)
-    exact = {
-        "loss": (1 + xs**2) * seen.mean() + 0.2 * noise.mean(),
-        "accuracy": (noise > xs[:, None]).mean(1),
-    }
+    exact = {"loss": (1 + xs**2) * seen.mean() + 0.2 * noise.mean(), "accuracy": (noise > xs[:, None]).mean(1)}
     for name, values in exact.items():
         assert (np.abs(result[name] - values) <= 4 * result[f"{name}_stderr"] + 1e-5).all()
     assert (result["loss_stderr"] <= 0.01 + 0.01 * np.abs(result["loss"])).all()

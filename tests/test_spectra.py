@@ -60,9 +60,7 @@ def test_a_small_net_agrees_with_its_dense_hessian_at_any_batch_size(small, batc
     *problem, dense, _ = small
     ll.save(ll.spectrum(*problem, key=key, batch_size=batch_size), tmp_path / "s.nc")
     result, rising = ll.load(tmp_path / "s.nc"), np.linalg.eigvalsh(dense())
-    np.testing.assert_allclose(
-        [result["largest"], result["smallest"]], [rising[::-1][:3], rising[:3]], rtol=1e-3
-    )
+    np.testing.assert_allclose([result["largest"], result["smallest"]], [rising[::-1][:3], rising[:3]], rtol=1e-3)
     vectors = result["largest_vector"].values
     residuals = np.linalg.norm(vectors @ dense() - result["largest"].values[:, None] * vectors, axis=1)
     np.testing.assert_allclose(result["largest_residual"], residuals, atol=1e-5)
@@ -77,22 +75,13 @@ def test_a_subset_is_the_block_of_the_hessian_and_its_eigenvectors_are_direction
     result = ll.spectrum(loss, params, data, key=key, k=1, select="1/weight", **EXTREMES_ONLY)
     top = np.linalg.eigvalsh(dense()[144:240, 144:240])[-1]
     assert result["largest"].item() == pytest.approx(top, rel=1e-3)
-    curve = ll.surface(loss, params, data, ll.eigen_directions(result, params), x=[-0.05, 0, 0.05])[
-        "loss"
-    ].values
+    curve = ll.surface(loss, params, data, ll.eigen_directions(result, params), x=[-0.05, 0, 0.05])["loss"].values
     assert curve @ [1, -2, 1] / 0.05**2 == pytest.approx(top, rel=1e-2)
 
 
 def test_unused_parameters_add_zeros_and_statistics_add_nothing(key):
-    params = {
-        "w": jnp.ones(2),
-        "unused": jnp.ones(500),
-        "count": jnp.array(1),
-        "batch_stats": {"var": jnp.ones(1)},
-    }
-    result = ll.spectrum(
-        lambda p, _: p["w"] @ p["w"] + 9 * p["batch_stats"]["var"][0] ** 2, params, ONE, key=key
-    )
+    params = {"w": jnp.ones(2), "unused": jnp.ones(500), "count": jnp.array(1), "batch_stats": {"var": jnp.ones(1)}}
+    result = ll.spectrum(lambda p, _: p["w"] @ p["w"] + 9 * p["batch_stats"]["var"][0] ** 2, params, ONE, key=key)
     np.testing.assert_allclose([*result["largest"], *result["smallest"]], [2, 2, 0, 0, 0, 0], atol=1e-5)
     assert result.sizes["parameter"] == 502
 
@@ -102,11 +91,35 @@ def test_an_unconverged_value_is_never_shown_as_converged(key):
     with pytest.warns(ll.LosslandWarning, match="did not converge"):
         result = ll.spectrum(loss, params, data, key=key, max_products=18, **EXTREMES_ONLY)
     assert not result["largest_converged"].any()
-    assert [text.get_text() for text in ll.plot.spectrum(result).get_legend().get_texts()] == [
-        "not converged"
-    ]
+    assert [text.get_text() for text in ll.plot.spectrum(result).get_legend().get_texts()] == ["not converged"]
     with pytest.raises(ll.LosslandError, match="not all converged"):
         ll.eigen_directions(result, params)
+
+
+@pytest.mark.parametrize("size", [100, 1000])
+def test_a_huge_eigenvalue_does_not_excuse_the_small_ones(size, key):
+    diagonal = np.r_[1e5, np.linspace(-1, 1, size)]
+    result = ll.spectrum(lambda w, _: w**2 @ diagonal / 2, np.ones(size + 1), ONE, key=key, k=1)
+    assert result["smallest"].item() == pytest.approx(-1, rel=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_warm_start_finds_an_eigenvalue_that_overtakes_the_last(seed):
+    params, bulk = (
+        {"at": np.float32(0), "w": np.zeros(100_000, "f")},
+        jnp.linspace(-0.5, 0.5, 100_000).at[:2].set(np.float32([1, -1])),
+    )
+    direction, xs = {"at": np.float32(1), "w": params["w"]}, np.linspace(0.9, 1.3, 5)
+    result = ll.curvature_map(
+        lambda p, _: p["w"] ** 2 @ bulk.at[2].set(p["at"]) / 2,
+        params,
+        ONE,
+        (direction,),
+        key=jax.random.key(seed),
+        x=xs,
+        select="w",
+    )
+    np.testing.assert_allclose(result["largest"], np.maximum(xs, 1), rtol=1e-3)
 
 
 def test_a_loss_that_is_not_deterministic_is_refused_by_name(key, rng):
@@ -117,10 +130,7 @@ def test_a_loss_that_is_not_deterministic_is_refused_by_name(key, rng):
 
     cases = {
         "dropout": (lambda w, x: (x * jax.random.bernoulli(key, 0.5, x.shape) @ w) ** 2, x),
-        "new random numbers": (
-            lambda w, x: (x @ (w + jax.random.normal(jax.random.key(next(calls)), (3,)))) ** 2,
-            x,
-        ),
+        "new random numbers": (lambda w, x: (x @ (w + jax.random.normal(jax.random.key(next(calls)), (3,)))) ** 2, x),
         "augmentation": (lambda w, x: (x @ w) ** 2, lambda: iter([x + rng.normal()])),
         "shuffled": (lambda w, x: jnp.var(x @ w), shuffled),
     }
@@ -137,9 +147,7 @@ def test_a_curvature_map_matches_dense_hessians_starts_warm_and_resumes(small, k
     grid = {"x": [0, 0.02, 0.04], "y": [-0.01, 0.01], "key": key, "out": tmp_path / "map.nc"}
     result = ll.curvature_map(loss, params, data, directions, **grid)
     for x, y in itertools.product(grid["x"], grid["y"]):
-        rising = np.linalg.eigvalsh(
-            dense(jax.tree.map(lambda p, a, b, x=x, y=y: p + x * a + y * b, params, dx, dy))
-        )
+        rising = np.linalg.eigvalsh(dense(jax.tree.map(lambda p, a, b, x=x, y=y: p + x * a + y * b, params, dx, dy)))
         assert result["ratio"].sel(x=x, y=y) == pytest.approx(abs(rising[0] / rising[-1]), rel=2e-3)
     assert result["products"].values.flat[1:].mean() < result["products"][0, 0]
     unfinished = result.copy(deep=True)

@@ -29,9 +29,7 @@ def test_a_curve_and_a_single_point():
     curve = Q.surface(directions=Q.directions[:1], y=None)
     assert curve["loss"].dims == ("x",)
     np.testing.assert_allclose(curve["loss"], Q.exact(ys=[0])[0], rtol=1e-5)
-    np.testing.assert_allclose(
-        Q.surface(x=[0.3], y=[0.1], batch_size=5)["loss"], Q.exact([0.3], [0.1]), rtol=1e-5
-    )
+    np.testing.assert_allclose(Q.surface(x=[0.3], y=[0.1], batch_size=5)["loss"], Q.exact([0.3], [0.1]), rtol=1e-5)
 
 
 def test_an_iterator_of_shuffled_uneven_batches_gives_the_same(rng):
@@ -50,9 +48,7 @@ def test_memory_mapped_data_gives_the_same(tmp_path):
 
 
 def test_state_is_passed_and_never_moved():
-    result = Q.surface(
-        lambda params, batch, state: state["gain"] * Q.loss(params, batch), state={"gain": 3.0}
-    )
+    result = Q.surface(lambda params, batch, state: state["gain"] * Q.loss(params, batch), state={"gain": 3.0})
     np.testing.assert_allclose(result["loss"], 3 * Q.exact(), rtol=1e-5)
 
 
@@ -70,9 +66,7 @@ def test_traces_do_not_grow_with_the_grid():
     def traces(points):
         calls = []
         Q.surface(
-            lambda *both: calls.append(1) or Q.loss(*both),
-            x=np.linspace(0, 1, points),
-            devices=jax.devices()[:1],
+            lambda *both: calls.append(1) or Q.loss(*both), x=np.linspace(0, 1, points), devices=jax.devices()[:1]
         )
         return len(calls)
 
@@ -88,9 +82,7 @@ def test_a_step_too_small_for_bfloat16_is_not_lost():
 
 
 def test_float64_is_kept_in_every_worker(x64):
-    result = ll.surface(
-        lambda p, _: p.mean(), np.ones((2, 2)), np.zeros(1), (np.ones((2, 2)),), x=1e-12 * np.arange(6)
-    )
+    result = ll.surface(lambda p, _: p.mean(), np.ones((2, 2)), np.zeros(1), (np.ones((2, 2)),), x=1e-12 * np.arange(6))
     np.testing.assert_allclose(result["loss"] - 1, 1e-12 * np.arange(6), atol=1e-15)
 
 
@@ -117,6 +109,10 @@ def dropout(params, batch):
         ({"loss": dropout}, "dropout"),
         ({"loss": lambda p, b: b[0] @ p["w"]}, "one value an example"),
         ({"loss": lambda p, b: {"error": 0.0}}, 'without the key "loss"'),
+        ({"loss": lambda p, b: Q.loss(p, b).sum()}, "mean rather than a sum"),
+        ({"loss": lambda p, b: Q.loss(p, (b[0] - b[0].mean(0, keepdims=True), b[1]))}, "others in its batch"),
+        ({"loss": dropout, "batch_size": 1}, "dropout"),
+        ({"params": {"w": np.zeros((4, 3), int)}}, "moves w, which is not a real float"),
         ({"x": [0, np.nan]}, "finite"),
         ({"x": np.zeros(4000), "y": np.zeros(4000)}, "limit is 10,000,000"),
         ({"rtol": -0.1}, "rtol must be zero or positive"),

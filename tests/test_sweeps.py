@@ -40,12 +40,8 @@ def test_swept_training_equals_single_runs_and_one_divergence_spoils_no_other():
         return ll.train(loss, data, recipe, jax.random.key(0), depth=depth).losses
 
     with pytest.warns(ll.LosslandWarning, match="4 of 8 runs"):
-        result = ll.sweep(trained, {"depth": [4, 8], "scale": [0.5, 1.0], "rate": [0.01, 1e9]}, chunk=8)[
-            "value"
-        ]
-    np.testing.assert_allclose(
-        result.sel(depth=4, scale=0.5, rate=0.01), trained(None, 0.5, 0.01, stack=4), rtol=1e-4
-    )
+        result = ll.sweep(trained, {"depth": [4, 8], "scale": [0.5, 1.0], "rate": [0.01, 1e9]}, chunk=8)["value"]
+    np.testing.assert_allclose(result.sel(depth=4, scale=0.5, rate=0.01), trained(None, 0.5, 0.01, stack=4), rtol=1e-4)
 
 
 def test_conv_nets_are_built_at_each_depth_and_trained_outside_a_compiled_loop():
@@ -53,13 +49,19 @@ def test_conv_nets_are_built_at_each_depth_and_trained_outside_a_compiled_loop()
 
     def trained(depth, seed):
         seen.append(type(seed))
-        return ll.train(
-            ll.Objective(ConvNet(1, 10, depth, 2)), data, ll.Recipe(steps=2), jax.random.key(seed)
-        ).losses
+        return ll.train(ll.Objective(ConvNet(1, 10, depth, 2)), data, ll.Recipe(steps=2), jax.random.key(seed)).losses
 
     result = ll.sweep(trained, {"depth": [8], "seed": [0, 1]})["value"]
     assert seen.count(int) == 2
     np.testing.assert_allclose(result.sel(depth=8, seed=1), trained(8, 1))
+
+
+def test_a_width_may_decide_a_shape_and_numbers_beside_text_stay_numbers():
+    result = ll.sweep(
+        lambda width, gain: jnp.ones(width).sum() * (1 if gain == "auto" else gain),
+        {"width": [4, 8], "gain": ["auto", 0.5]},
+    )
+    np.testing.assert_array_equal(result["value"], [[4, 2], [8, 4]])
 
 
 def test_an_empty_list_is_refused():

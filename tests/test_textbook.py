@@ -5,17 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lossland as ll
-from lossland.nets import (
-    MLP,
-    Block,
-    ConvNet,
-    DeepMLP,
-    ScalarNet,
-    collapse,
-    from_matrices,
-    summary,
-    to_matrices,
-)
+from lossland.nets import MLP, Block, ConvNet, DeepMLP, ScalarNet, collapse, from_matrices, summary, to_matrices
 
 WORKED_EXAMPLE = [[[0.5, 1, -0.5], [-1, 0.5, 1]], [[0.1, 2, -1]]]
 
@@ -60,9 +50,7 @@ def test_summaries_have_the_textbook_counts(key):
     ],
 )
 def test_a_summary_leaves_no_parameter_out(net, key):
-    assert summary(net).parameters == sum(
-        leaf.size for leaf in jax.tree.leaves(jax.eval_shape(net.init, key)[0])
-    )
+    assert summary(net).parameters == sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(net.init, key)[0]))
 
 
 def test_a_graph_has_an_edge_for_each_weight():

@@ -45,9 +45,7 @@ def test_weight_decay_trains_to_ridge_regression(points, key):
 
 def test_schedules():
     step = ll.Recipe(steps=300, schedule="step")
-    np.testing.assert_allclose(
-        [step.rate(s) for s in (0, 149, 150, 225, 299)], [0.1, 0.1, 0.01, 1e-3, 1e-4], 1e-5
-    )
+    np.testing.assert_allclose([step.rate(s) for s in (0, 149, 150, 225, 299)], [0.1, 0.1, 0.01, 1e-3, 1e-4], 1e-5)
     np.testing.assert_allclose(ll.Recipe(steps=100).rate(50), 0.05, 1e-5)
     np.testing.assert_allclose(ll.Recipe(steps=100, warmup=0.1, schedule="constant").rate(4), 0.05, 1e-5)
 
@@ -61,10 +59,7 @@ def test_augmentation_gives_every_shift_and_flip_and_nothing_else(key):
     image = np.arange(1, 65, dtype=np.uint8).reshape(8, 8)
     padded = np.pad(image, 1)
     allowed = {
-        padded[i : i + 8, j : j + 8][:, ::flip].tobytes()
-        for i in range(3)
-        for j in range(3)
-        for flip in (1, -1)
+        padded[i : i + 8, j : j + 8][:, ::flip].tobytes() for i in range(3) for j in range(3) for flip in (1, -1)
     }
     assert {
         crop.tobytes() for crop in np.asarray(crop_and_flip(key, np.tile(image[..., None], (400, 1, 1, 1))))
@@ -80,20 +75,13 @@ def test_a_conv_net_learns_digits_and_its_checkpoint_holds_everything(key, tmp_p
     ll.save_checkpoint(run, tmp_path / "c.safetensors")
     loaded = ll.load_checkpoint(tmp_path / "c.safetensors")
     assert loaded.loss == loss and [snapshot.step for snapshot in loaded.snapshots] == [0, 75, 150]
-    jax.tree.map(
-        np.testing.assert_array_equal, (loaded.params, loaded.snapshots), (run.params, run.snapshots)
-    )
+    jax.tree.map(np.testing.assert_array_equal, (loaded.params, loaded.snapshots), (run.params, run.snapshots))
     assert ll.evaluate(loaded.loss, loaded.params, data.test, state=loaded.state)["accuracy"] > 0.9
 
 
 def test_interrupted_training_resumes_to_the_same_weights(key, tmp_path, monkeypatch):
     data, out = ll.load_data("digits").train, tmp_path / "c.safetensors"
-    arguments = (
-        ll.Objective(DeepMLP(64, 10, 4, 8)),
-        data,
-        ll.Recipe(steps=20, optimiser="adam", augment=True),
-        key,
-    )
+    arguments = (ll.Objective(DeepMLP(64, 10, 4, 8)), data, ll.Recipe(steps=20, optimiser="adam", augment=True), key)
     unbroken, real_step, steps = ll.train(*arguments, snapshots=5), training._compiled_step, []
 
     def step(*given):

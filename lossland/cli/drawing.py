@@ -44,13 +44,9 @@ class Plot:
             raise LosslandError(f"--out names the input {out}")
         check_new(out, self.overwrite)
         first, suffix = next(iter(results.values())), out.suffix.lower()
-        if any(
-            result.attrs.get("kind") in ("experiment", "spectrum", "sweep") for result in results.values()
-        ):
+        if any(result.attrs.get("kind") in ("experiment", "spectrum", "sweep") for result in results.values()):
             if len(results) > 1 or suffix not in suffixes[:3]:
-                raise LosslandError(
-                    "only surfaces can be compared or exported; draw this one alone, as an image"
-                )
+                raise LosslandError("only surfaces can be compared or exported; draw this one alone, as an image")
             ll.plot.save(self._whole_figure(first), out)
         elif suffix in (".vtp", ".h5"):
             if len(results) > 1:
@@ -84,9 +80,7 @@ class Plot:
         import lossland as ll
 
         log = {"auto": None, "log": True, "linear": False}[self.scale]
-        scale = ll.plot.shared_scale(
-            list(results.values()), self.variable, log=log, vmin=self.vmin, vmax=self.vmax
-        )
+        scale = ll.plot.shared_scale(list(results.values()), self.variable, log=log, vmin=self.vmin, vmax=self.vmax)
         options: dict[str, Any] = {"variable": self.variable, "scale": scale}
         is_map = {sum(size > 1 for size in result[self.variable].shape) > 1 for result in results.values()}
         if len(is_map) > 1:

@@ -47,11 +47,7 @@ class Run:
                 raise LosslandError(f"{path}: no such file or folder")
         for name in self.skip:
             runner.module_of(name)
-        names = (
-            [name for name in runner.QUESTIONS if name not in self.skip]
-            if self.name == "all"
-            else [self.name]
-        )
+        names = [name for name in runner.QUESTIONS if name not in self.skip] if self.name == "all" else [self.name]
         options = {"seed": self.seed, "data": self.data, "checkpoints": self.checkpoints, "scratch": self.out}
         left_out = []
         for name in names:

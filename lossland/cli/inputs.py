@@ -81,9 +81,7 @@ class Inputs:
             return self._from_checkpoint()
         for flag in ("checkpoint", "data", "model", "mean", "std", "channels"):
             if getattr(self, flag) is not None:
-                raise LosslandError(
-                    f"--function gives the model and the data, so --{flag} cannot be used with it"
-                )
+                raise LosslandError(f"--function gives the model and the data, so --{flag} cannot be used with it")
         if self.split != "train":
             raise LosslandError("--function gives the data, so --split cannot be used with it")
         return self._from_function(self.function)
@@ -99,20 +97,14 @@ class Inputs:
             raise LosslandError(f"{self.data} has no test split")
         shape = tuple(stored.training.get("input_shape", split[0].shape[1:]))
         if split[0].shape[1:] != shape:
-            raise LosslandError(
-                f"{self.data} has examples of shape {split[0].shape[1:]}; the model takes {shape}"
-            )
+            raise LosslandError(f"{self.data} has examples of shape {split[0].shape[1:]}; the model takes {shape}")
         stored.loss.check_targets(split[1])
         stored.loss.check_inputs(split[0])
         if stored.optimiser:
-            message = (
-                f"{self.checkpoint} is unfinished: step {len(stored.losses)} of {stored.training['steps']}"
-            )
+            message = f"{self.checkpoint} is unfinished: step {len(stored.losses)} of {stored.training['steps']}"
             warnings.warn(message, LosslandWarning, stacklevel=1)
         x, y = first_examples(split, self.examples)
-        return Problem(
-            stored.loss, stored.params, (x, y), stored.state, y if y.ndim == 1 else None, net=stored.net
-        )
+        return Problem(stored.loss, stored.params, (x, y), stored.state, y if y.ndim == 1 else None, net=stored.net)
 
     def _from_function(self, name: str) -> Problem:
         returned = _call(name)
@@ -124,9 +116,7 @@ class Inputs:
         problem = Problem(**returned)
         if problem.strata is None and isinstance(problem.data, tuple | list) and len(problem.data) == 2:
             labels: Any = problem.data[1]
-            problem.strata = (
-                labels if getattr(labels, "ndim", 0) == 1 and labels.dtype.kind in "iub" else None
-            )
+            problem.strata = labels if getattr(labels, "ndim", 0) == 1 and labels.dtype.kind in "iub" else None
         if self.examples is not None and callable(problem.data):
             raise LosslandError(f"--examples needs arrays, but {name} gives an iterator")
         problem.data = first_examples(problem.data, self.examples)
@@ -165,15 +155,9 @@ def first_examples(data: Any, count: int | None) -> Any:
 
 def parse_range(flag: str, text: str) -> tuple[float, float, int]:
     try:
-        start, stop, count = (
-            kind(part) for kind, part in zip((float, float, int), text.split(":"), strict=True)
-        )
+        start, stop, count = (kind(part) for kind, part in zip((float, float, int), text.split(":"), strict=True))
     except ValueError:
-        raise LosslandError(
-            f"--{flag} must be START:STOP:COUNT, as in --{flag}=-1:1:51; got {text!r}"
-        ) from None
+        raise LosslandError(f"--{flag} must be START:STOP:COUNT, as in --{flag}=-1:1:51; got {text!r}") from None
     if not math.isfinite(stop - start) or count < 1 or not (start == stop if count == 1 else start < stop):
-        raise LosslandError(
-            f"--{flag}={text} needs START < STOP and COUNT > 1, or START = STOP and COUNT = 1"
-        )
+        raise LosslandError(f"--{flag}={text} needs START < STOP and COUNT > 1, or START = STOP and COUNT = 1")
     return start, stop, int(count)

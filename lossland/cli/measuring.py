@@ -29,9 +29,7 @@ class Surface(Inputs):
     atol: float | None = None
 
     def __call__(self) -> None:
-        ranges = {
-            axis: parse_range(axis, text) for axis, text in [("x", self.x), ("y", self.y)] if text is not None
-        }
+        ranges = {axis: parse_range(axis, text) for axis, text in [("x", self.x), ("y", self.y)] if text is not None}
         import jax
         import numpy as np
 
@@ -124,9 +122,7 @@ class Spectrum(Inputs):
             frozen = trees.select(found, self.freeze)
             taken = [a and not b for a, b in zip(trees.select(found, self.select), frozen, strict=True)]
         else:
-            taken = [
-                role.filter_axes is not None for role in roles(problem.params, problem.axes, self.freeze)
-            ]
+            taken = [role.filter_axes is not None for role in roles(problem.params, problem.axes, self.freeze)]
         same = ("k", "tol", "max_products", "trace_probes", "density_probes", "batch_size", "precision")
         result = ll.spectrum(
             problem.loss,
@@ -134,7 +130,7 @@ class Spectrum(Inputs):
             problem.data,
             key=jax.random.key(self.seed),
             state=problem.state,
-            select=[glob.escape(leaf.path) for leaf, yes in zip(found, taken, strict=True) if yes],
+            select=[glob.escape(leaf.path) for leaf, yes in zip(found, taken, strict=True) if yes and leaf.is_float],
             notes=self.notes(),
             **{name: getattr(self, name) for name in same},
         )
@@ -142,10 +138,7 @@ class Spectrum(Inputs):
             ll.save(result, self.out)
         for end in ("largest", "smallest"):
             pairs = zip(result[end].values, result[f"{end}_converged"].values, strict=True)
-            print(
-                f"{end}: "
-                + ", ".join(f"{value:.5g}{'' if ok else ' (not converged)'}" for value, ok in pairs)
-            )
+            print(f"{end}: " + ", ".join(f"{value:.5g}{'' if ok else ' (not converged)'}" for value, ok in pairs))
         if "trace" in result:
             print(f"trace: {result['trace']:.5g} ± {result['trace_stderr']:.2g}")
         print(f"wrote {self.out}")

@@ -23,7 +23,7 @@ class Train:
     """Filters in a resnet's first stage (16), or units in a resmlp's layers (48)."""
     loss: Literal["cross_entropy", "squared_error"] = "cross_entropy"
     outputs: int | None = None
-    """By default one a class, or one a target column. Give 1 to regress on whole numbers."""
+    """By default one a class or target column. Squared error on whole numbers needs it: 1 regresses on them."""
     steps: int = 1500
     batch_size: int = 128
     learning_rate: float = 0.1
@@ -57,23 +57,21 @@ class Train:
             **{name: getattr(self, name) for name in shared}, clip=self.clip or None, augment=self.augment
         )
         data = ll.load_data(self.data, channels=self.channels)
-        splits = {"train": first_examples(data.train, self.examples)} | (
-            {"test": data.test} if data.test else {}
-        )
+        splits = {"train": first_examples(data.train, self.examples)} | ({"test": data.test} if data.test else {})
         x, y = splits["train"]
         classes = max(2, *(int(labels.max()) + 1 for _, labels in splits.values())) if y.ndim == 1 else None
-        if classes and classes > max(len(data.train[1]), 1000) and self.outputs is None:
+        sparse = classes and classes > 2 * len(set(data.train[1].tolist()))
+        if classes and self.outputs is None and (sparse or self.loss == "squared_error"):
             raise LosslandError(
-                f"labels go up to {classes - 1}; for a regression give --loss squared_error --outputs 1"
+                f"whole-number targets up to {classes - 1} may be classes (give --outputs {classes}) or values "
+                "(give --loss squared_error --outputs 1)"
             )
         net = ll.nets.named(self.model, x.shape[1:], self.outputs or classes or y.shape[1], self.width)
         loss = ll.Objective(net, self.loss).standardised(x)
         for _, labels in splits.values():
             loss.check_targets(labels)
         key = jax.random.key(self.seed)
-        run = ll.train(
-            loss, (x, y), recipe, key, snapshots=self.snapshots, out=self.out, overwrite=self.overwrite
-        )
+        run = ll.train(loss, (x, y), recipe, key, snapshots=self.snapshots, out=self.out, overwrite=self.overwrite)
         for name, split in splits.items():
             scores = ll.evaluate(loss, run.params, split, state=run.state)
             print(f"{name}: " + ", ".join(f"{metric} {value:.4g}" for metric, value in scores.items()))

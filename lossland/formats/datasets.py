@@ -25,6 +25,8 @@ def read_arrays(path: Path) -> Arrays:
     if path.is_dir():
         return _folder(path)
     if match := _IDX_NAME.fullmatch(path.name):
+        if match[2] != "train":
+            raise LosslandError("is a test file; name the training images or the folder, and give --split test")
         return _idx_set(path.parent, prefix=match[1])
     if path.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
         return _cifar_archive(path)
@@ -83,9 +85,7 @@ def _cifar_archive(path: Path) -> Arrays:
 def _cifar(contents: dict[str, bytes]) -> Arrays:
     missing = [name for name in _CIFAR_TRAIN if name not in contents]
     if missing:
-        raise LosslandError(
-            f"lacks {missing[0]}; expected the binary version of CIFAR-10, not the Python one"
-        )
+        raise LosslandError(f"lacks {missing[0]}; expected the binary version of CIFAR-10, not the Python one")
     batches = [_cifar_records(name, contents[name]) for name in _CIFAR_TRAIN]
     arrays = {f"{axis}_train": np.concatenate([b[i] for b in batches]) for i, axis in enumerate("xy")}
     if _CIFAR_TEST in contents:

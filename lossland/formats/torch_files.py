@@ -19,9 +19,7 @@ def read_state_dict(path: Path) -> dict[str, np.ndarray]:
     try:
         import torch
     except ImportError:
-        raise LosslandError(
-            'reading it needs PyTorch: pip install ".[torch]" in lossland\'s folder'
-        ) from None
+        raise LosslandError('reading it needs PyTorch: pip install ".[torch]" in lossland\'s folder') from None
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             check_claim(sum(member.file_size for member in archive.infolist()))

@@ -17,9 +17,7 @@ _TO_TORCH = {4: (3, 2, 0, 1), 2: (1, 0), 1: (0,)}
 def _modules(net: Net) -> Iterator[tuple[str, str]]:
     """PyTorch's name and our path for each layer, in the order of `parameters()`."""
     if not isinstance(net, ConvNet) or (net.block.placement, net.block.norm) != ("original", "batch"):
-        raise LosslandError(
-            "PyTorch's names fit only the resnet models, with batch norm in the original order"
-        )
+        raise LosslandError("PyTorch's names fit only the resnet models, with batch norm in the original order")
     yield from [("conv1", "stem/layer1"), ("bn1", "stem/norm1")]
     for index, stride in enumerate(net.strides):
         stage, position = divmod(index, net.blocks // 3)
@@ -70,8 +68,7 @@ def from_torch(tensors: Mapping[str, np.ndarray], names: Mapping[str, str], like
 def to_torch(tree: Any, names: Mapping[str, str]) -> dict[str, np.ndarray]:
     values = {leaf.path: np.asarray(leaf.value) for leaf in trees.leaves(tree)}
     return {
-        name: np.ascontiguousarray(values[path].transpose(_TO_TORCH[values[path].ndim]))
-        for name, path in names.items()
+        name: np.ascontiguousarray(values[path].transpose(_TO_TORCH[values[path].ndim])) for name, path in names.items()
     }
 
 

@@ -25,15 +25,11 @@ def write(result: xr.Dataset, path: FilePath) -> None:
 
     child = ElementTree.SubElement
     root = ElementTree.Element("VTKFile", type="PolyData", version="1.0")
-    piece = child(
-        child(root, "PolyData"), "Piece", NumberOfPoints=str(finite.sum()), NumberOfPolys=str(len(quads))
-    )
+    piece = child(child(root, "PolyData"), "Piece", NumberOfPoints=str(finite.sum()), NumberOfPolys=str(len(quads)))
 
     def add(parent: ElementTree.Element, name: str, values: np.ndarray, components: int = 1) -> None:
         kind = "Int64" if values.dtype.kind == "i" else "Float64"
-        array = child(
-            parent, "DataArray", Name=name, type=kind, NumberOfComponents=str(components), format="ascii"
-        )
+        array = child(parent, "DataArray", Name=name, type=kind, NumberOfComponents=str(components), format="ascii")
         array.text = " ".join(map(repr, values.ravel().tolist()))
 
     add(child(piece, "Points"), "points", np.column_stack([x[finite], y[finite], heights]), 3)

@@ -14,9 +14,7 @@ from .mlp import MLP
 from .scalar import ScalarNet
 
 
-def activity(
-    net: MLP | DeepMLP | ConvNet | ScalarNet, params: Any, x: Array, state: Any = None
-) -> dict[str, Array]:
+def activity(net: MLP | DeepMLP | ConvNet | ScalarNet, params: Any, x: Any, state: Any = None) -> dict[str, Array]:
     """One value for each hidden activation layer (of the blocks, in a deep net). Works under `jit` and `vmap`.
 
     "mean" and "variance" are of the activations, over examples and units. A unit is "active" where its sum

@@ -76,16 +76,11 @@ class Block:
         return 2 if self.activation == "crelu" else 1
 
     def init_steps(
-        self,
-        key: Array,
-        steps: str,
-        fan_in: int,
-        fan_out: int,
-        window: int = 0,
-        gains: tuple[float, ...] = (1.0, 1.0),
+        self, key: Array, steps: str, fan_in: int, fan_out: int, window: int = 0, gains: tuple[float, ...] = (1.0, 1.0)
     ) -> tuple[Layers, Layers]:
         """Parameters and statistics of a run of steps, named layer1, norm1, layer2 and norm2."""
-        params, state, width = {}, {}, fan_in
+        params: Layers = {}
+        state, width = {}, fan_in
         for position, step in enumerate(steps):
             count = steps[: position + 1].count(step)
             if step == "W":
@@ -129,9 +124,7 @@ class Block:
         """One block of a net that has `blocks` of them: dense, or convolutional if `window` is given."""
         gains = {"small": (1.0, SMALL_BRANCH_GAIN), "zero": (1.0, 0.0), "fixup": (blocks**-0.5, 0.0)}
         steps = PLACEMENTS[self.placement][1]
-        params, state = self.init_steps(
-            key, steps, fan_in, fan_out, window, gains.get(self.branch_init, (1.0, 1.0))
-        )
+        params, state = self.init_steps(key, steps, fan_in, fan_out, window, gains.get(self.branch_init, (1.0, 1.0)))
         if self.branch_init == "zero_scale":
             params["gain"] = jnp.zeros(())
         if self.shortcut == "projection" and (fan_in != fan_out or stride != 1):
@@ -168,9 +161,7 @@ class Block:
         shortcut = jnp.zeros_like(branch) if self.shortcut == "none" else carried
         if route is not None:
             shortcut, branch = _scale_gradient(shortcut, route[0]), _scale_gradient(branch, route[1])
-        output, used_after, last = self.apply_steps(
-            after, params, state, shortcut + branch, mode, done=before
-        )
+        output, used_after, last = self.apply_steps(after, params, state, shortcut + branch, mode, done=before)
         if keep is not None:
             output = jnp.where(keep, output, carried)
         return BlockTrace(z, sums + last, branch, shortcut, output), used | used_after

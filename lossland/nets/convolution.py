@@ -22,9 +22,7 @@ def convolve(x: Array, weight: Array, stride: int) -> Array:
 def _direct(x: Array, weight: Array, stride: int = 1) -> Array:
     # Not "SAME", which at stride 2 pads one side only.
     margin = weight.shape[0] // 2
-    return jax.lax.conv_general_dilated(
-        x, weight, (stride, stride), [(margin, margin)] * 2, dimension_numbers=_LAYOUT
-    )
+    return jax.lax.conv_general_dilated(x, weight, (stride, stride), [(margin, margin)] * 2, dimension_numbers=_LAYOUT)
 
 
 @jax.custom_jvp

@@ -50,20 +50,20 @@ class BlockNet(ABC):
         """Which blocks a net of this depth has, and whether there is such a net."""
         raise LosslandError("a ConvNet takes no depth=; build it at each depth, as sweep does")
 
-    def apply(self, params: Layers, x: Array, state: Layers | None = None, *, depth: Any = None) -> Array:
+    def apply(self, params: Layers, x: Any, state: Layers | None = None, *, depth: Any = None) -> Array:
         """Outputs for a batch or for one example, with the running statistics in `state`."""
         single = jnp.ndim(x) == (3 if isinstance(self, ConvNet) else 1)
         output = self.forward(params, x[None] if single else x, state, depth=depth).output
         return output[0] if single else output
 
-    def calibrate(self, params: Layers, x: Array, *, depth: Any = None) -> Layers:
+    def calibrate(self, params: Layers, x: Any, *, depth: Any = None) -> Layers:
         """The `state` that holds the statistics of the batch `x` under these parameters."""
         return self.forward(params, x, mode="train", depth=depth).statistics
 
     def forward(
         self,
         params: Layers,
-        x: Array,
+        x: Any,
         state: Layers | None = None,
         *,
         mode: Mode = "eval",
@@ -89,9 +89,7 @@ class BlockNet(ABC):
             keep = within if keep is None else within & keep
         stem, _, head = PLACEMENTS[self.block.placement]
         used = {}
-        z, used["stem"], _ = self.block.apply_steps(
-            stem, params["stem"], state["stem"], self._inputs(x), mode
-        )
+        z, used["stem"], _ = self.block.apply_steps(stem, params["stem"], state["stem"], self._inputs(x), mode)
         z, used["blocks"], traces = self._body(params["blocks"], state["blocks"], z, mode, keep, routes)
         z, used["head"], _ = self.block.apply_steps(head, params["head"], state["head"], z, mode)
         pooled = z.mean((1, 2)) if z.ndim == 4 else z
@@ -208,9 +206,7 @@ class ConvNet(BlockNet):
         for index, stride in enumerate(self.strides):
             block_key = jax.random.fold_in(blocks_key, index)
             blocks.append(
-                self.block.init_block(
-                    block_key, width, width * stride, window=3, stride=stride, blocks=self.blocks
-                )
+                self.block.init_block(block_key, width, width * stride, window=3, stride=stride, blocks=self.blocks)
             )
             width *= stride
         params, state = map(list, zip(*blocks, strict=True))
@@ -218,9 +214,7 @@ class ConvNet(BlockNet):
 
     def _inputs(self, x: Array) -> Array:
         if x.ndim != 4 or x.shape[-1] != self.channels:
-            raise LosslandError(
-                f"the net takes images of shape (N, height, width, {self.channels}); got {x.shape}"
-            )
+            raise LosslandError(f"the net takes images of shape (N, height, width, {self.channels}); got {x.shape}")
         return jnp.asarray(x)
 
     def _body(

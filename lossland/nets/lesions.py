@@ -30,9 +30,7 @@ def swapped_order(net: DeepMLP | ConvNet, swaps: int, rng: np.random.Generator) 
 def reordered(tree: dict[str, Any], order: np.ndarray) -> dict[str, Any]:
     """Parameters or statistics, with their blocks in this order."""
     blocks = tree["blocks"]
-    moved = (
-        [blocks[i] for i in order] if isinstance(blocks, list) else jax.tree.map(lambda a: a[order], blocks)
-    )
+    moved = [blocks[i] for i in order] if isinstance(blocks, list) else jax.tree.map(lambda a: a[order], blocks)
     return tree | {"blocks": moved}
 
 

@@ -60,11 +60,11 @@ class MLP:
             for index, (fan_in, fan_out) in enumerate(pairwise(self.sizes))
         ], None
 
-    def apply(self, params: Sequence[Any], x: Array, state: None = None) -> Array:
+    def apply(self, params: Sequence[Any], x: Any, state: None = None) -> Array:
         """Outputs for a batch or for one example."""
         return self.layers(params, x)[-1].outputs
 
-    def layers(self, params: Sequence[Any], x: Array) -> list[LayerTrace]:
+    def layers(self, params: Sequence[Any], x: Any) -> list[LayerTrace]:
         """The forward pass, layer by layer."""
         traces, outputs = [], as_vectors(x, self.sizes[0])
         for index, layer in enumerate(params, start=1):

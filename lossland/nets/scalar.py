@@ -36,9 +36,7 @@ class ScalarNet:
         check_choice("norm", self.norm, ("none", "centre", "batch"))
         if self.looks_linear and self.norm == "batch":
             # All units of a linear scalar net carry one signal, and rescaling them blows up rounding errors.
-            raise LosslandError(
-                'a looks-linear ScalarNet is unstable under batch norm; use "centre" or "none"'
-            )
+            raise LosslandError('a looks-linear ScalarNet is unstable under batch norm; use "centre" or "none"')
 
     def init(self, key: Array) -> tuple[dict[str, Any], None]:
         """Parameters, and no state. A shallower net from the same key has the same first layers."""
@@ -49,14 +47,12 @@ class ScalarNet:
                 return init_layer(key, "looks_linear", 2 * self.width, fan_out, bias=False)
             return init_layer(key, "he", self.width, fan_out, bias=False)
 
-        stem = Dense(
-            jax.random.normal(weight_key, (1, self.width)), jax.random.normal(bias_key, (self.width,))
-        )
+        stem = Dense(jax.random.normal(weight_key, (1, self.width)), jax.random.normal(bias_key, (self.width,)))
         indices = jnp.arange(self.depth - 1)
         layers = jax.lax.map(lambda index: layer(jax.random.fold_in(layers_key, index), self.width), indices)
         return {"stem": stem, "layers": layers, "head": layer(head_key, self.outputs)}, None
 
-    def forward(self, params: dict[str, Any], xs: Array) -> tuple[Array, Array]:
+    def forward(self, params: dict[str, Any], xs: Any) -> tuple[Array, Array]:
         """Outputs (depth, points, outputs) and ReLU inputs (depth, points, width) at depths 1, 2, ...
 
         One pass through the deepest net holds every shallower one.
@@ -75,11 +71,11 @@ class ScalarNet:
         _, (outputs, sums) = jax.lax.scan(step, (z, hidden), params["layers"])
         return jnp.concatenate([params["head"](hidden)[None], outputs]), jnp.concatenate([z[None], sums])
 
-    def apply(self, params: dict[str, Any], xs: Array, state: None = None, *, depth: Any = None) -> Array:
+    def apply(self, params: dict[str, Any], xs: Any, state: None = None, *, depth: Any = None) -> Array:
         """Outputs (points, outputs). `depth` may be traced; beyond the stack it then gives NaN."""
         return self._at(self.forward(params, xs)[0], depth)
 
-    def gradients_by_depth(self, params: dict[str, Any], xs: Array) -> Array:
+    def gradients_by_depth(self, params: dict[str, Any], xs: Any) -> Array:
         """df/dx, shaped (depth, points, outputs). From a depth at which it overflows, it is NaN."""
         xs = jnp.asarray(xs, float)
         slopes = jax.jvp(lambda xs: self.forward(params, xs)[0], (xs,), (jnp.ones_like(xs),))[1]
@@ -87,7 +83,7 @@ class ScalarNet:
         overflowed = jnp.cumsum(~jnp.isfinite(slopes).all((1, 2), keepdims=True), axis=0) > 0
         return jnp.where(overflowed, jnp.nan, slopes)
 
-    def gradients(self, params: dict[str, Any], xs: Array, *, depth: Any = None) -> Array:
+    def gradients(self, params: dict[str, Any], xs: Any, *, depth: Any = None) -> Array:
         """df/dx, shaped (points, outputs), with `depth` as in `apply`."""
         return self._at(self.gradients_by_depth(params, xs), depth)
 

@@ -85,9 +85,7 @@ def _in_order(prefix: str, steps: str, layers: dict[str, Any]) -> list[tuple[str
         if step in "WN"
     ]
     rows = [(f"{prefix} {name}", layers.get(name)) for name in [*names, "gain"]]
-    return rows + (
-        _in_order(f"{prefix} projection", "WN", layers["projection"]) if "projection" in layers else []
-    )
+    return rows + (_in_order(f"{prefix} projection", "WN", layers["projection"]) if "projection" in layers else [])
 
 
 def _row(name: str, layer: Any) -> LayerRow:

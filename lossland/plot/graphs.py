@@ -24,7 +24,7 @@ def network(matrices: Sequence[np.ndarray], ax: Axes | None = None) -> Axes:
     largest = max(np.abs(matrix[:, 1:]).max() for matrix in matrices) or 1.0
     for layer, matrix in enumerate(matrices):
         for (unit, source), weight in np.ndenumerate(matrix[:, 1:]):
-            start, end = heights[layer][source], heights[layer + 1][unit]
+            start, end = float(heights[layer][source]), float(heights[layer + 1][unit])
             style = "-" if weight >= 0 else "--"
             width = 0.3 + 2.5 * abs(weight) / largest
             ax.plot([layer, layer + 1], [start, end], style, color=COLOURS[int(weight >= 0)], linewidth=width)

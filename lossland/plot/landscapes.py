@@ -19,7 +19,7 @@ from .sheets import Sheet, axis_label, value_label
 from .style import COLOUR_MAP, PLAIN, axes_or_new, figure
 
 View = Literal["surface", "contour"]
-_DIVERGED = {"marker": "x", "color": "#D55E00", "s": 14, "linewidths": 0.9}
+_DIVERGED: dict[str, Any] = {"marker": "x", "color": "#D55E00", "s": 14, "linewidths": 0.9}
 _BANDS = 64
 
 
@@ -43,7 +43,7 @@ def contour(
     finite = sheet.z[np.isfinite(sheet.z)]
     if finite.size:
         heights = np.ma.masked_array(scale.height(sheet.z), ~np.isfinite(sheet.z))
-        bands = np.linspace(*scale.height(np.array([scale.low, scale.high])), _BANDS + 1)
+        bands = np.linspace(*scale.ends, _BANDS + 1)
         ax.contourf(sheet.x, sheet.y, heights, bands, cmap=COLOUR_MAP, extend="both", rasterized=True)
         # Lines go on where the colours stop.
         uncut = replace(scale, high=max(scale.high, finite.max()))
@@ -54,17 +54,11 @@ def contour(
         if wanted.size:
             heights = np.ma.masked_array(uncut.height(sheet.z), heights.mask)
             lines = ax.contour(
-                sheet.x,
-                sheet.y,
-                heights,
-                uncut.height(wanted),
-                colors="white",
-                linewidths=0.6,
-                linestyles="-",
+                sheet.x, sheet.y, heights, uncut.height(wanted), colors="white", linewidths=0.6, linestyles="-"
             )
             _label_lines(ax, lines, dict(zip(lines.levels, map(number, wanted), strict=True)))
     if len(sheet.diverged):
-        ax.scatter(*sheet.diverged.T, label=sheet.diverged_label, clip_on=False, zorder=3, **_DIVERGED)  # type: ignore[arg-type]
+        ax.scatter(*sheet.diverged.T, label=sheet.diverged_label, clip_on=False, zorder=3, **_DIVERGED)
         ax.legend(loc="upper right", fontsize=8)
     if "path_y" in result:
         _draw_path(ax, result["path_x"].values, result["path_y"].values)
@@ -108,9 +102,7 @@ def _label_lines(ax: Axes, lines: Any, texts: dict[float, str]) -> None:
             taken.append(spots[room.argmax()])
             outline = [patheffects.withStroke(linewidth=1.8, foreground="0.15")]
             x, y = longest[room.argmax()]
-            ax.text(
-                x, y, texts[level], color="white", size=7.5, ha="center", va="center", path_effects=outline
-            )
+            ax.text(x, y, texts[level], color="white", size=7.5, ha="center", va="center", path_effects=outline)
 
 
 def surface(
@@ -127,13 +119,11 @@ def surface(
     ax = figure(5.6, 4.4).add_subplot(projection="3d") if ax is None else ax
     if ax.name != "3d":
         raise LosslandError('a surface needs 3-D axes: add_subplot(projection="3d")')
-    bottom, top = scale.height(np.array([scale.low, scale.high]))
+    bottom, top = scale.ends
     x, y, heights = sheet.refined(np.where(np.isfinite(sheet.z), scale.height(sheet.z), np.nan))
     if np.isfinite(heights).any():
         unit = (heights - bottom) / (top - bottom)
-        slopes = np.gradient(
-            np.nan_to_num(unit, nan=1.0), np.linspace(0, 1, len(y)), np.linspace(0, 1, len(x))
-        )
+        slopes = np.gradient(np.nan_to_num(unit, nan=1.0), np.linspace(0, 1, len(y)), np.linspace(0, 1, len(x)))
         normals = np.stack([-slopes[1], -slopes[0], np.ones_like(unit)], axis=-1)
         normals /= np.linalg.norm(normals, axis=-1, keepdims=True)
         colours = colormaps[COLOUR_MAP](unit)
@@ -205,8 +195,6 @@ def compare(
             ax = sheet.add_subplot(cells[row, column], projection="3d" if view == "surface" else None)
             options: dict[str, Any] = {"variable": variable, "scale": scale, "colorbar": False}
             options["title"] = None if row else title
-            surface(result, ax, **options) if view == "surface" else contour(
-                result, ax, levels=levels, **options
-            )
+            surface(result, ax, **options) if view == "surface" else contour(result, ax, levels=levels, **options)
     add_colorbar(sheet.axes, scale, value_label(result, variable))
     return sheet

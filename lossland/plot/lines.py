@@ -64,7 +64,8 @@ def trace(xs: ArrayLike, gradients: ArrayLike, ax: Axes | None = None, **line: A
     """A gradient over a grid of inputs."""
     ax, xs, gradients = axes_or_new(ax), np.asarray(xs), np.asarray(gradients)
     finite = np.isfinite(gradients)
-    (drawn,) = ax.plot(xs, np.where(finite, gradients, np.nan), **({"linewidth": 0.9} | line))
+    line.setdefault("linewidth", 0.9)
+    (drawn,) = ax.plot(xs, np.where(finite, gradients, np.nan), **line)
     _mark_diverged(ax, xs[~finite], drawn.get_color())
     ax.set(xlabel="input $x$", ylabel="$df/dx$")
     ax.margins(x=0)
@@ -80,12 +81,10 @@ def band(values: xr.DataArray, ax: Axes | None = None, *, over: str = "seed", **
     x, runs = values[along].values, values.transpose(along, over).values
     finite = np.isfinite(runs)
     low, middle, high = np.transpose(
-        [
-            np.quantile(r[ok], (0.1, 0.5, 0.9)) if ok.any() else [np.nan] * 3
-            for r, ok in zip(runs, finite, strict=True)
-        ]
+        [np.quantile(r[ok], (0.1, 0.5, 0.9)) if ok.any() else [np.nan] * 3 for r, ok in zip(runs, finite, strict=True)]
     )
-    (drawn,) = ax.plot(x, middle, **({"marker": "o" if len(x) < 13 else None, "markersize": 3.5} | line))
+    line = {"marker": "o" if len(x) < 13 else None, "markersize": 3.5} | line
+    (drawn,) = ax.plot(x, middle, **line)
     ax.fill_between(x, low, high, color=drawn.get_color(), alpha=0.18, linewidth=0)
     _mark_diverged(ax, x[~finite.all(1)], drawn.get_color())
     ax.set_xlabel(literal(along).replace("_", " "))

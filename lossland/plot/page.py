@@ -52,22 +52,19 @@ def _panel(title: str, result: xr.Dataset, variable: str) -> dict[str, Any]:
     counts = {"NaN or infinite": (done & ~np.isfinite(values)).sum(), "not computed": (~done).sum()}
     dims = [dim for dim in ("y", "x") if values.sizes.get(dim, 1) > 1] or ["x"]
     names = [name for name, other in result.items() if set(other.dims) == set(values.dims)]
-    shown = (
-        result[names].squeeze([dim for dim in values.dims if dim not in dims]).sortby(dims).transpose(*dims)
-    )
+    shown = result[names].squeeze([dim for dim in values.dims if dim not in dims]).sortby(dims).transpose(*dims)
     if len(dims) == 2:
         sheet = Sheet.of(result, variable)
         shown = shown.sel(x=sheet.x, y=sheet.y)
     lines = [
-        np.char.add(f"{dim}: ", np.vectorize(number)(shown[dim].broadcast_like(shown[variable])))
-        for dim in dims[::-1]
+        np.char.add(f"{dim}: ", np.vectorize(number)(shown[dim].broadcast_like(shown[variable]))) for dim in dims[::-1]
     ]
     for name in names:
         label = html.escape(str(name).replace("_stderr", " standard error"))
         lines.append(np.char.add(f"{label}: ", np.vectorize(number)(shown[name])))
     return {
         "title": title,
-        "note": "; ".join(f"{int(count)} points {what}" for what, count in counts.items() if count),
+        "note": "; ".join(f"{what} ({int(count)})" for what, count in counts.items() if count),
         "axes": [shown[dim].values.tolist() for dim in dims[::-1]],
         "labels": [html.escape(result[dim].attrs.get("long_name", f"direction {dim}")) for dim in dims[::-1]],
         "values": np.where(np.isfinite(shown[variable]), shown[variable], None).tolist(),  # type: ignore[call-overload]

@@ -52,11 +52,7 @@ def animate(result: xr.Dataset, path: FilePath, seconds_a_frame: float = 0.15) -
     check_writable(path, ".gif")
     sheet = trajectory(result)
     canvas, steps = FigureCanvasAgg(sheet), result["snapshot"]
-    tracks = [
-        (result["path_x"], result["path_y"]),
-        (steps, result["path_loss"]),
-        (steps, result["path_distance"]),
-    ]
+    tracks = [(result["path_x"], result["path_y"]), (steps, result["path_loss"]), (steps, result["path_distance"])]
     markers = [ax.plot([], [], "o", color="black", mec="white", ms=9, zorder=9)[0] for ax in sheet.axes[:3]]
     canvas.draw()
     background, frames = canvas.copy_from_bbox(sheet.bbox), []
@@ -67,7 +63,5 @@ def animate(result: xr.Dataset, path: FilePath, seconds_a_frame: float = 0.15) -
             sheet.draw_artist(marker)
         frames.append(Image.fromarray(np.array(canvas.buffer_rgba())).convert("RGB"))
     buffer = io.BytesIO()
-    frames[0].save(
-        buffer, "GIF", save_all=True, append_images=frames[1:], duration=1000 * seconds_a_frame, loop=0
-    )
+    frames[0].save(buffer, "GIF", save_all=True, append_images=frames[1:], duration=1000 * seconds_a_frame, loop=0)
     write_atomically(path, buffer.getvalue())

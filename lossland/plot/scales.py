@@ -40,6 +40,12 @@ class Scale:
     def norm(self) -> Normalize:
         return (LogNorm if self.log else Normalize)(self.low, self.high)
 
+    @property
+    def ends(self) -> tuple[float, float]:
+        """The heights of `low` and `high`."""
+        low, high = self.height(np.array([self.low, self.high]))
+        return low, high
+
     def height(self, values: np.ndarray) -> np.ndarray:
         """Values as drawn on a linear axis."""
         clipped = np.clip(values, self.low, self.high)
@@ -48,7 +54,7 @@ class Scale:
     def ticks(self, most: int) -> tuple[np.ndarray, list[str]]:
         """Values and labels for an axis. An end at which the data is cut says so."""
         values = self.levels(most)
-        low, high = self.height(np.array([self.low, self.high]))
+        low, high = self.ends
         share = (self.height(values) - low) / (high - low)
         cut_low, cut_high = self.extend in ("min", "both"), self.extend in ("max", "both")
         kept = values[(share >= 0.1 * cut_low) & (share <= 1 - 0.1 * cut_high)]

@@ -41,12 +41,8 @@ class Sheet:
     def of(cls, result: xr.Dataset, variable: str) -> Self:
         values = values_of(result, variable)
         if set(values.dims) != {"x", "y"} or min(values.shape) < 2:
-            raise LosslandError(
-                f"a map needs two or more points in x and y; got {dict(values.sizes)}: use curve"
-            )
-        values, done = (
-            array.sortby(["y", "x"]).transpose("y", "x") for array in (values, computed(result, values))
-        )
+            raise LosslandError(f"a map needs two or more points in x and y; got {dict(values.sizes)}: use curve")
+        values, done = (array.sortby(["y", "x"]).transpose("y", "x") for array in (values, computed(result, values)))
         x, y, z = values["x"].values, values["y"].values, values.values.astype(float)
         bad_rows, bad_columns = np.nonzero(done.values & ~np.isfinite(z))
         rows, columns = _finished_lattice(done.values)

@@ -13,7 +13,7 @@ def spectrum(result: xr.Dataset, ax: Axes | None = None, *, label: str | None = 
     """The smoothed density on a log axis. Triangles mark extreme eigenvalues; hollow ones have not converged."""
     ax = axes_or_new(ax)
     has_density = "density" in result
-    x, y = (result["eigenvalue"].values, result["density"].values) if has_density else ([], [])
+    x, y = (result["eigenvalue"].values, result["density"].values) if has_density else (np.empty(0), np.empty(0))
     (drawn,) = ax.plot(x, y, label=label and literal(label), **line)
     if has_density:
         # Below a hundredth of one eigenvalue's bump there is only the tail of the smoothing.
@@ -29,7 +29,7 @@ def spectrum(result: xr.Dataset, ax: Axes | None = None, *, label: str | None = 
         (~converged, "none", "not converged"),
     ]:
         if chosen.any():
-            marks = {
+            marks: dict[str, Any] = {
                 "color": drawn.get_color(),
                 "markerfacecolor": face,
                 "transform": ax.get_xaxis_transform(),

@@ -23,9 +23,7 @@ def figure(width: float, height: float) -> Figure:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def panels(
-    rows: int, columns: int, size: tuple[float, float] = (3.8, 3.1), **options: Any
-) -> tuple[Figure, Any]:
+def panels(rows: int, columns: int, size: tuple[float, float] = (3.8, 3.1), **options: Any) -> tuple[Figure, Any]:
     """A figure and its axes, each of `size` inches. `options` go to `Figure.subplots`."""
     sheet = figure(size[0] * columns, size[1] * rows)
     axes = sheet.subplots(rows, columns, **options)
