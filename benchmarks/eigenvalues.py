@@ -89,7 +89,7 @@ def _compare(title: str, net: ll.Checkpoint, twin: Any, data: Any) -> None:
 def eigenvalues() -> None:
     _compare("the 56-layer MLP, 1,536 examples", *mlp_twins())
     loss = ll.Objective(ll.nets.named("resnet20", (32, 32, 3), 10), **LI_PREPROCESSING)
-    net, twin = (ll.train(loss, cifar(), ll.Recipe(steps=60, batch_size=32), jax.random.key(0)), ResNet(20).eval())
+    net, twin = ll.train(loss, cifar(), ll.Recipe(steps=60, batch_size=32), jax.random.key(0)), ResNet(20).eval()
     tensors = torch_names.to_torch(net.params, torch_names.parameter_names(net.net))
     tensors |= torch_names.to_torch(net.state, torch_names.statistic_names(net.net))
     twin.load_state_dict({name: torch.tensor(tensor) for name, tensor in tensors.items()})

@@ -12,7 +12,7 @@ import lossland as ll
 
 def _measure(side: int, size: int, tolerance: float | None) -> tuple[float, float, float]:
     """Seconds, examples a point, and the process's peak memory in MB less the data's."""
-    rng, key, loss = (np.random.default_rng(0), jax.random.key(0), ll.Objective(ll.nets.MLP((64, 256, 256, 10))))
+    rng, key, loss = np.random.default_rng(0), jax.random.key(0), ll.Objective(ll.nets.MLP((64, 256, 256, 10)))
     x = rng.standard_normal((size, 64), np.float32)
     data, params, axis = (x, x[:, :10].argmax(1)), loss.net.init(key)[0], np.linspace(-1, 1, side)
     result = ll.surface(loss, params, data, ll.random_directions(key, params), x=axis, y=axis, rtol=tolerance)

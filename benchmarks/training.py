@@ -19,7 +19,7 @@ from .torch_nets import ResNet, scalar_net_gradient
 def conv_training() -> None:
     recipe, data = ll.Recipe(steps=10, clip=None), tuple(array[:1280] for array in cifar())
     loss = ll.Objective(ll.nets.named("resnet20", (32, 32, 3), 10), **LI_PREPROCESSING)
-    ours, model, (x, y) = (partial(ll.train, loss, data, recipe, jax.random.key(0)), ResNet(20), as_torch(loss, data))
+    ours, model, (x, y) = partial(ll.train, loss, data, recipe, jax.random.key(0)), ResNet(20), as_torch(loss, data)
     optimiser = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=5e-4, nesterov=True)
 
     def theirs() -> None:

@@ -102,7 +102,13 @@ def plot(result: xr.Dataset) -> Figure:
         "activation",
         xlabel="relative change of the hidden layer's weights, a dot a seed",
     )
-    ll.plot.letter(axes, ["signals under weights twice He's size", "training a 64-32-10 net on digits"])
+    ll.plot.letter(
+        axes,
+        [
+            "signals under weights twice He's size (relu, leaky relu and gelu overlap)",
+            "training a 64-32-10 net on digits",
+        ],
+    )
     return figure
 
 

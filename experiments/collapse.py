@@ -1,6 +1,6 @@
 """A stack of linear layers is one layer; with a non-linearity it is not."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -36,8 +36,13 @@ def run(config: Config) -> xr.Dataset:
     def compare(activation: Any, seed: int) -> xr.Dataset:
         net = MLP(config.sizes, activation)
         loss = ll.Objective(net).standardised(data.train[0])
-        params, x = (ll.train(loss, data.train, config.recipe, jax.random.key(seed)).params, loss.prepare(data.test[0]))
-        single, product = ll.nets.collapse(replace(net, activation="linear"), params)
+        params, x = ll.train(loss, data.train, config.recipe, jax.random.key(seed)).params, loss.prepare(data.test[0])
+        if activation == "linear":
+            single, product = ll.nets.collapse(net, params)
+        else:
+            # No layer comes closer on these very digits than the least-squares one.
+            fit = np.linalg.lstsq(np.c_[np.ones(len(x)), x.reshape(len(x), -1)], net.apply(params, x))[0]
+            single, product = ll.nets.from_matrices([fit.T])
         deep, flat = np.asarray(net.apply(params, x)), np.asarray(single.apply(product, x))
         miss = np.linalg.norm(deep - flat) / np.linalg.norm(deep)
         return xr.Dataset({"deep": ("logit", deep[:60].ravel()), "single": ("logit", flat[:60].ravel()), "miss": miss})
@@ -48,7 +53,9 @@ def run(config: Config) -> xr.Dataset:
 def claims(result: xr.Dataset) -> list[ll.Claim]:
     return [
         ll.claims.always("linear net: relative miss of the one layer", result.miss.sel(activation="linear"), most=1e-5),
-        ll.claims.always("tanh net: the same", result.miss.sel(activation="tanh"), least=0.1),
+        ll.claims.always(
+            "tanh net: relative miss of the best single layer", result.miss.sel(activation="tanh"), least=0.1
+        ),
     ]
 
 
@@ -61,9 +68,10 @@ def plot(result: xr.Dataset) -> Figure:
     deep, single = (ll.nets.summary(MLP(s)).parameters for s in (sizes, (sizes[0], sizes[-1])))
     for ax, name, colour in zip(axes[1], result.activation.values, ll.plot.COLOURS[1::-1], strict=True):
         one = result.sel(activation=name).isel(seed=0)
+        layer = "the matrices' product" if name == "linear" else "the best single layer"
         ax.axline((0, 0), slope=1, color="0.6", linewidth=0.8, zorder=0)
-        ax.scatter(one.single, one.deep, 5, colour, label=f"relative miss {float(one.miss):.1e}")
-        ax.set(xlabel=f"logit of the matrices' product ({single:,} parameters)", ylabel=f"logit of the net ({deep:,})")
+        ax.scatter(one.single, one.deep, 5, colour, label=f"relative miss {float(one.miss):.2g}")
+        ax.set(xlabel=f"logit of {layer} ({single:,} parameters)", ylabel=f"logit of the net ({deep:,} parameters)")
         ax.legend(frameon=False, fontsize=9, loc="upper left")
     shape = "-".join(map(str, sizes))
     titles = ["a linear 2-2-1 net (biases in the circles)", "the one layer that equals it"]

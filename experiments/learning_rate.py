@@ -48,7 +48,7 @@ def run(config: Config) -> xr.Dataset:
     data = config.load().train
 
     def study(net: str, depth: jax.Array, rate: jax.Array, seed: jax.Array) -> dict[str, jax.Array]:
-        loss, recipe = (config.loss(net, max(config.depths), config.width), replace(config.recipe, learning_rate=rate))
+        loss, recipe = config.loss(net, max(config.depths), config.width), replace(config.recipe, learning_rate=rate)
         trained = ll.train(loss, data, recipe, jax.random.key(seed), depth=depth)
         return {
             "loss": scores(trained, data, depth=depth)[0],

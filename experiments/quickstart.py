@@ -19,11 +19,11 @@ LAG = 8
 
 @dataclass(frozen=True)
 class Config(Study):
-    depth: int = 24
+    depth: int = 30
     width: int = 32
-    recipe: ll.Recipe = ll.Recipe(steps=2500, weight_decay=2e-3)
+    recipe: ll.Recipe = ll.Recipe(steps=3000, weight_decay=2e-3)
     points: int = 51
-    seeds: int = 5
+    seeds: int = 4
 
 
 PRESETS = {

@@ -145,8 +145,13 @@ def plot(result: xr.Dataset) -> Figure:
         f"active units (dark), layer {ll.settings(result)['plain_depth']},\nplain, {how}"
         for how in ("batch norm", "no norm")
     ]
-    titles += ["co-activation, plain nets", "plain (centred)", "residual (centred)", "$x$ and $x + 2$, centred nets"]
-    ll.plot.letter(axes.flat, [*titles, "$x$ and $x + 2$, batch norm"])
+    titles += [
+        "co-activation, plain nets",
+        "plain (centred)",
+        "residual (centred)",
+        "$x$ and $x + 2$, centred: the paper's\nformula does not fit, the recursion does",
+    ]
+    ll.plot.letter(axes.flat, [*titles, "$x$ and $x + 2$, batch norm:\nthe formula does not fit"])
     figure.suptitle(
         f"Scalar ReLU nets of width {ll.settings(result)['width']} at initialisation ({over_seeds(result)})"
     )
@@ -175,7 +180,7 @@ def _plot_theory(result: xr.Dataset, axes: Any) -> None:
     for ax, name in zip(axes[1:3], SOLVED, strict=True):
         for depth, colour in zip(shown, colormaps["viridis"](np.linspace(0, 0.75, len(shown))), strict=True):
             one = middle.sel(solved=name, layers=depth)
-            ax.plot(one.b, one.measured, "o", color=colour, markersize=3, label=f"depth {depth}")
+            ax.plot(one.b, one.measured, "o", color=colour, markersize=3, label=str(depth))
             ax.plot(one.b, one.theory, color=colour, linewidth=1)
         ax.set(
             xlabel="$x'$ (dots: measured; lines: infinite width)",
@@ -202,7 +207,8 @@ def _plot_theory(result: xr.Dataset, axes: Any) -> None:
         axes[4].plot(result.depth, formula, ":", color=colour)
     for ax in axes[3:]:
         ax.set(xlabel="depth (dotted: the paper's formula)", ylabel="correlation")
-    for ax in (axes[2], *axes[3:]):
+    axes[2].legend(title="depth", frameon=False, fontsize=8, title_fontsize=8, loc="upper left")
+    for ax in axes[3:]:
         ax.legend(frameon=False, fontsize=8)
 
 

@@ -1,6 +1,6 @@
 """One unit cannot fit XOR, nor can a linear stack; two hidden non-linear units can."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from lossland.nets import MLP
 from .common import Study, scores
 from .runner import main
 
+EARLY_STEPS = 10
 CORNERS, LABELS = np.array([[0.0, 0], [0, 1], [1, 0], [1, 1]]), np.array([0, 1, 1, 0])
 NETS = {"one unit": MLP((2, 1)), "linear 2-2-1": MLP((2, 2, 1), "linear"), "tanh 2-2-1": MLP((2, 2, 1), "tanh")}
 
@@ -32,8 +33,9 @@ def run(config: Config) -> xr.Dataset:
     axis = np.linspace(-0.5, 1.5, 61)
     plane = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
 
-    def fit(net: str, seed: jax.Array) -> dict[str, Any]:
-        trained = ll.train(ll.Objective(NETS[net]), (CORNERS, LABELS), config.recipe, jax.random.key(seed))
+    def fit(stage: str, net: str, seed: jax.Array) -> dict[str, Any]:
+        recipe = replace(config.recipe, steps=EARLY_STEPS) if stage == "early" else config.recipe
+        trained = ll.train(ll.Objective(NETS[net]), (CORNERS, LABELS), recipe, jax.random.key(seed))
         loss, error = scores(trained, (CORNERS, LABELS))
         first = trained.params[0]
         return {
@@ -44,11 +46,14 @@ def run(config: Config) -> xr.Dataset:
         }
 
     dims = {"chance": ["x2", "x1"], "lines": ["unit", "coefficient"]}
-    result = ll.sweep(fit, {"net": NETS, "seed": config.seed_list}, dims=dims, coords={"x1": axis, "x2": axis})
-    return result.assign(result[["chance", "lines"]].isel(seed=result.loss.argmin("seed")).drop_vars("seed"))
+    axes: Any = {"stage": ["early", "end"], "net": NETS, "seed": config.seed_list}
+    result = ll.sweep(fit, axes, dims=dims, coords={"x1": axis, "x2": axis})
+    best = result.loss.sel(stage="end", drop=True).argmin("seed")
+    return result.assign(result[["chance", "lines"]].isel(seed=best).drop_vars("seed"))
 
 
 def claims(result: xr.Dataset) -> list[ll.Claim]:
+    result = result.sel(stage="end")
     return [
         ll.claims.always("error of one unit", result.error.sel(net="one unit"), least=0.25),
         ll.claims.always("error of a linear stack", result.error.sel(net="linear 2-2-1"), least=0.25),
@@ -57,25 +62,30 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
 
 
 def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(1, 3, (3.9, 4))
-    for ax, net in zip(axes, NETS, strict=True):
-        one = result.sel(net=net)
+    figure, axes = ll.plot.panels(2, 3, (3.7, 3.5))
+    for (row, column), ax in np.ndenumerate(axes):
+        one = result.isel(stage=row, net=column)
         image = ax.pcolormesh(
             one.x1, one.x2, one.chance, cmap="PuOr_r", vmin=0, vmax=1, shading="gouraud", rasterized=True
         )
-        for bias, *weights in one.lines.values[: 2 * (net != "one unit")]:
+        for bias, *weights in one.lines.values[: 2 * (column > 0)]:
             sums = bias + weights[0] * one.x1.values + weights[1] * one.x2.values[:, None]
             ax.contour(one.x1, one.x2, sums, [0], colors="black", linestyles="--", linewidths=1.2)
+        if np.ptp(one.chance.values) > 0.01:
+            ax.contour(one.x1, one.x2, one.chance, [0.5], colors="black", linewidths=1.2)
+        else:
+            ax.text(0.5, 0.5, f"{one.chance.mean():.2f} everywhere", ha="center", backgroundcolor="white", zorder=5)
         ax.scatter(*CORNERS.T, 260, "white", edgecolors="black", zorder=3)
         for corner, label in zip(CORNERS, LABELS, strict=True):
             ax.text(*corner, label, ha="center", va="center", zorder=4)
         ax.set(xlabel="$x_1$", ylabel="$x_2$", xticks=[0, 1], yticks=[0, 1], aspect="equal")
     figure.colorbar(image, ax=axes, label="probability of class 1", shrink=0.75)
-    fits = (result.error == 0).sum("seed").values
-    ll.plot.letter(
-        axes, [f"{net}: fits in {count} of {result.sizes['seed']} seeds" for net, count in zip(NETS, fits, strict=True)]
+    fits = (result.error.sel(stage="end") == 0).sum("seed").values
+    ends = [f"trained: fits in {count} of {result.sizes['seed']} seeds" for count in fits]
+    ll.plot.letter(axes.flat, [f"{net}, after {EARLY_STEPS} steps" for net in NETS] + ends)
+    figure.suptitle(
+        "XOR: each net's best seed (solid: the decision boundary; dashed: a hidden unit's sum is zero)", fontsize=11
     )
-    figure.suptitle("XOR: each net's run with the lowest loss (dashed: where a hidden unit's sum is zero)", fontsize=11)
     return figure
 
 

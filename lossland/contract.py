@@ -20,8 +20,8 @@ class Contract:
     def __init__(self, means: Any, weights: Any, batch: PyTree) -> None:
         self._means, self._weights, self._batch = means, weights, batch
         self._order = np.arange(length(batch))
-        self._jaxpr = means.trace(weights, batch).jaxpr
-        narrow = {array.dtype.name for array in programs.intermediates(self._jaxpr)} & {"bfloat16", "float16"}
+        self.jaxpr = means.trace(weights, batch).jaxpr
+        narrow = {array.dtype.name for array in programs.intermediates(self.jaxpr)} & {"bfloat16", "float16"}
         self._rounding = 2e-2 if narrow else 1e-4
         if narrow:
             warnings.warn(
@@ -41,7 +41,7 @@ class Contract:
     def check_order_free(self) -> None:
         first, rolled = self._loss(self._order), self._loss(np.roll(self._order, 1))
         if not self.agree(first, rolled):
-            draws = "random_bits" in programs.primitives(self._jaxpr)
+            draws = "random_bits" in programs.primitives(self.jaxpr)
             cause = "it draws random numbers: turn dropout off" if draws else "is dropout on?"
             raise LosslandError(
                 f"the loss is not deterministic: reordering a batch changed it from {first:.6g} to {rolled:.6g}; "

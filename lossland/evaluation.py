@@ -43,6 +43,8 @@ class Evaluator:
         check_at_least(1, batch_size=self.batch_size)
         self.placed = workers.place(self.weights)
         self.contract = Contract(self.means, self.placed[workers.devices[0]], next(self.data(max(self.batch_size, 2))))
+        if workers.on_cpu and programs.calls_lapack(self.contract.jaxpr):
+            workers.take_turns()
         self.contract.check_order_free()
         if self.data.source or batch_size is None or batch_size < self.data.size:
             self.contract.check_separable(self.gives_means)
@@ -79,6 +81,9 @@ class Evaluator:
         batched = [size for size in map(programs.size_in_bytes, arrays) if size % _PROBE_SIZE == 0]
         budget = _ACTIVATION_BYTES["cpu" if self.workers.on_cpu else "accelerator"]
         fitting = max(1, budget * _PROBE_SIZE // max(*batched, 1))
+        if self.workers.on_cpu:
+            # Past a few hundred examples there is no overhead left to share, so narrow layers stay nearer the core.
+            fitting = min(fitting, max(512, fitting // 8))
         # Big weights are read once a batch, so those models want more examples than the cache holds.
         return min(max(1 << (fitting.bit_length() - 1), 8), 2**16)
 

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+_LAPACK = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "schur", "svd", "triangular_solve", "tridiagonal_solve"}
+
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Every equation, those inside loops, branches and calls included."""
@@ -20,6 +22,15 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 def primitives(jaxpr: Any) -> set[str]:
     return {equation.primitive.name for equation in equations(jaxpr)}
+
+
+def calls_lapack(jaxpr: Any, batched: bool = False) -> bool:
+    """On a CPU, a batched LAPACK kernel waits inside XLA's thread pool for that same pool.
+
+    Enough of them at once deadlock it (seen with jaxlib 0.10.2), so they are neither batched nor overlapped.
+    """
+    calls = [equation for equation in equations(jaxpr) if equation.primitive.name in _LAPACK]
+    return any(not batched or len(call.invars[0].aval.shape) > 2 for call in calls)
 
 
 def constants(closed_jaxpr: Any) -> list[Any]:

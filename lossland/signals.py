@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_batching import sequential_vmap
 from jax.typing import ArrayLike
 
 from .errors import LosslandError
@@ -80,7 +81,8 @@ def effective_rank(gradients: ArrayLike) -> Array:
     matrix = _scaled(matrix.reshape(len(matrix), -1), None)
     matrix = matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
     gram = jnp.matmul(matrix, matrix.T, precision="highest")
-    return jnp.trace(gram) / jnp.linalg.eigvalsh(jnp.nan_to_num(gram))[-1]
+    # Never a batched eigh, which can deadlock a CPU: see programs.calls_lapack.
+    return jnp.trace(gram) / sequential_vmap(lambda gram: jnp.linalg.eigvalsh(jnp.nan_to_num(gram))[-1])(gram)
 
 
 def relative_effective_rank(gradients: ArrayLike, key: Array) -> Array:

@@ -81,7 +81,7 @@ def spectrum(
             # The whole matrix costs less than the probes would, and is exact.
             matrix = np.array([product(np.eye(1, size, index)[0]) for index in range(size)])
             pairs = lanczos.dense_eigenpairs(matrix, k, ends)
-            trace, rules = ((np.trace(matrix), 0.0), [np.stack([np.linalg.eigvalsh(matrix), np.full(size, 1 / size)])])
+            trace, rules = (np.trace(matrix), 0.0), [np.stack([np.linalg.eigvalsh(matrix), np.full(size, 1 / size)])]
         else:
             pairs = lanczos.extreme_eigenpairs(
                 product,

@@ -42,7 +42,7 @@ def sweep(
     finite are counted in a warning.
 
     `f` compiles anew for each value of a setting that is not a number, is named in `static`, or is a whole
-    number that decides a shape, such as a ConvNet's depth. On a CPU, convolutions run one at a time.
+    number that decides a shape, such as a ConvNet's depth. On a CPU, convolutions and matrix factorisations are not vmapped.
     """
     values = {name: _as_axis(list(given)) for name, given in axes.items()}
     for name, array in (values or {"a sweep's axes": np.array([])}).items():
@@ -113,7 +113,10 @@ def _tasks(
 
     runs, jitted = max(map(len, columns.values()), default=1), jax.jit(named)
     jaxpr = jitted.trace({name: column[0] for name, column in columns.items()}).jaxpr
-    if not columns or (workers.on_cpu and _CONVOLUTION in programs.primitives(jaxpr)):
+    if workers.on_cpu and programs.calls_lapack(jaxpr, batched=True):
+        workers.take_turns()
+    unfit_for_vmap = _CONVOLUTION in programs.primitives(jaxpr) or programs.calls_lapack(jaxpr)
+    if not columns or (workers.on_cpu and unfit_for_vmap):
         loops = [equation for equation in programs.equations(jaxpr) if equation.primitive.name == "scan"]
         looped = workers.on_cpu and any(_CONVOLUTION in programs.primitives(e.params["jaxpr"]) for e in loops)
 

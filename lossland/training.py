@@ -126,7 +126,7 @@ class _HostBatches:
     """The arguments of each step. Only the batch goes to the device, so the data may be any size."""
 
     def __init__(self, data: tuple[Any, Any], order: Array, key: Array, depth: Any) -> None:
-        self.data, self.order, self.key, self.depth = (tuple(map(np.asarray, data)), np.asarray(order), key, depth)
+        self.data, self.order, self.key, self.depth = tuple(map(np.asarray, data)), np.asarray(order), key, depth
 
     def __call__(self, step: int) -> tuple[Any, ...]:
         return tuple(array[self.order[step]] for array in self.data), self.key, step, self.depth

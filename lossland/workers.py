@@ -2,10 +2,11 @@
 
 import os
 import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import islice
 from typing import Any, Literal, Self, TypeVar, get_args
 
@@ -43,6 +44,7 @@ class Workers:
         self.host, self.hosts = jax.process_index(), jax.process_count()
         self.precision = precision
         self.stopping = False
+        self._turn: AbstractContextManager[Any] = nullcontext()
         # JAX's context managers hold for one thread only.
         self._x64 = bool(jax.config.read("jax_enable_x64"))
         self._free: queue.SimpleQueue[Device] = queue.SimpleQueue()
@@ -69,10 +71,15 @@ class Workers:
     def _run(self, work: Callable[[Task, Device], Result], task: Task) -> Result:
         device = self._free.get()
         try:
-            with self._settings():
+            with self._turn, self._settings():
                 return work(task, device)
         finally:
             self._free.put(device)
+
+    def take_turns(self) -> None:
+        """From now on, run one task at a time."""
+        if isinstance(self._turn, nullcontext):
+            self._turn = threading.Lock()
 
     def place(self, tree: Any) -> dict[Device, Any]:
         """A copy of the tree on each device."""

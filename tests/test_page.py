@@ -26,7 +26,7 @@ def test_the_page_works_offline_and_keeps_titles_as_text(cli):
     cli("plot a.nc b.nc --scale linear --out view.html --titles", TITLE, "second")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
-        page, requests, errors = (browser.new_page(offline=True, viewport={"width": 1100, "height": 600}), [], [])
+        page, requests, errors = browser.new_page(offline=True, viewport={"width": 1100, "height": 600}), [], []
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
         page.goto(Path("view.html").resolve().as_uri())

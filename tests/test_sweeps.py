@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import lossland as ll
+from lossland import programs
 from lossland.nets import Block, ConvNet, DeepMLP
 
 
@@ -62,6 +63,23 @@ def test_a_width_may_decide_a_shape_and_numbers_beside_text_stay_numbers():
         {"width": [4, 8], "gain": ["auto", 0.5]},
     )
     np.testing.assert_array_equal(result["value"], [[4, 2], [8, 4]])
+
+
+def test_our_own_functions_never_batch_a_lapack_call():
+    net = DeepMLP(3, 2, 8, 4, Block(init="orthogonal"))
+
+    def f(seed):
+        key = jax.random.key(seed)
+        return ll.relative_effective_rank(net.init(key)[0]["blocks"]["layer1"].weight, key)
+
+    traced = jax.make_jaxpr(jax.vmap(f))(jnp.arange(3))
+    assert programs.calls_lapack(traced) and not programs.calls_lapack(traced, batched=True)
+
+
+def test_a_users_batched_factorisations_do_not_deadlock(rng):
+    matrices = rng.normal(size=(16, 96, 96)).astype("f")
+    result = ll.sweep(lambda gain: jnp.linalg.norm(gain * matrices, 2, (1, 2)), {"gain": np.arange(1.0, 9)})
+    np.testing.assert_allclose(result["value"], np.outer(range(1, 9), np.linalg.norm(matrices, 2, (1, 2))), 1e-4)
 
 
 def test_an_empty_list_is_refused():

@@ -6,6 +6,7 @@ from typing import Literal
 
 from ..errors import LosslandError
 from ..files import check_writable
+from .allocator import reuse_freed_memory
 from .inputs import first_examples
 
 
@@ -47,6 +48,7 @@ class Train:
     """Replace another run's file."""
 
     def __call__(self) -> None:
+        reuse_freed_memory()
         import jax
 
         import lossland as ll

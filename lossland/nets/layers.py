@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_batching import sequential_vmap
 
 from .convolution import convolve
 
@@ -90,6 +91,11 @@ class Statistics:
     fan_in_axes: ClassVar[dict[str, tuple[int, ...]]] = {}
 
 
+def _orthogonal(key: Array, shape: tuple[int, ...]) -> Array:
+    # Never a batched QR, which can deadlock a CPU: see programs.calls_lapack.
+    return sequential_vmap(lambda key: jax.nn.initializers.orthogonal()(key, shape, float))(key)
+
+
 def init_layer(
     key: Array, init: Init, fan_in: int, fan_out: int, *, window: int = 0, bias: bool = True, gain: Any = 1.0
 ) -> Dense | Conv:
@@ -101,12 +107,12 @@ def init_layer(
     shape = (window, window, fan_in, fan_out) if window else (fan_in, fan_out)
     taps = max(window, 1) ** 2
     if init == "looks_linear":
-        half = jax.nn.initializers.orthogonal()(key, (fan_in // 2, fan_out), float)
+        half = _orthogonal(key, (fan_in // 2, fan_out))
         weight = jnp.concatenate([half, -half])
         if window:
             weight = jnp.zeros(shape).at[window // 2, window // 2].set(weight)
     elif init == "orthogonal":
-        weight = jax.nn.initializers.orthogonal()(key, shape, float)
+        weight = _orthogonal(key, shape)
     else:
         fan = fan_in if init == "he" else fan_in + fan_out
         weight = jax.random.normal(key, shape) * (2 / (taps * fan)) ** 0.5
