@@ -95,7 +95,6 @@ def plot(result: xr.Dataset) -> Figure:
     top.axes[0].legend(frameon=False, fontsize=8, loc="upper left")
     growth, learning = axes = bottom.subplots(1, 2)
     bands(result.signal, growth, "activation", yscale="log", ylabel="root mean square of the outputs")
-    growth.locator_params("x", integer=True)
     dots(
         result.hidden_moved,
         learning,

@@ -59,10 +59,14 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     growth = gap(gentle.after, TASKS[2], TASKS[0], dim="task")
     return [
         ll.claims.always("small, zero scale, Fixup: branch over shortcut at the start", gentle.before, most=0.05),
-        ll.claims.always("their training error on ten digits", gentle.error.sel(task=TASKS[1]), most=0.05),
-        ll.claims.above("He's training error (1 if diverged)", digits.error.sel(init="He").fillna(1), 0.2),
-        ll.claims.always("their branch over shortcut after the easy task", gentle.after.sel(task=TASKS[0]), most=0.1),
-        ll.claims.above("that ratio, hard task less easy", growth.mean("init", skipna=False), 0),
+        ll.claims.always("the same three: training error on ten digits", gentle.error.sel(task=TASKS[1]), most=0.05),
+        ll.claims.above("He weights: training error (1 if diverged)", digits.error.sel(init="He").fillna(1), 0.2),
+        ll.claims.always(
+            "small starts: branch over shortcut after the easy task", gentle.after.sel(task=TASKS[0]), most=0.1
+        ),
+        ll.claims.above(
+            "small starts: branch over shortcut, hard task less easy", growth.mean("init", skipna=False), 0
+        ),
     ]
 
 
@@ -75,8 +79,8 @@ def plot(result: xr.Dataset) -> Figure:
     for init, colour in zip(gentle.init.values, ll.plot.COLOURS[1:], strict=False):
         ll.plot.band(gentle.sel(init=init), axes[2], color=colour, label=init)
     axes[2].set_xticks(gentle.task, [task.replace(": ", ":\n") for task in TASKS])
-    axes[2].set(xlabel="", ylabel="|branch| / |shortcut|", ylim=(0, None))
-    axes[2].legend(frameon=False, fontsize=8)
+    axes[2].set(xlabel="", ylabel="|branch| / |shortcut|", ylim=(0, 1.2 * gentle.max()))
+    axes[2].legend(frameon=False, fontsize=8, ncols=3, loc="upper center")
     ll.plot.letter(axes, ["at the start", "training on the ten classes", "after training"])
     figure.suptitle(
         f"Residual {subject(result)}, {ll.settings(result)['depth']} layers, no normalisation ({over_seeds(result)})",

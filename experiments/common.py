@@ -82,7 +82,7 @@ def scores(run: ll.Checkpoint, split: Any, **depth: Any) -> tuple[jax.Array, jax
 
     x, y = split
     found = run.loss.score(outputs(x) if len(x) <= 2048 else jax.lax.map(outputs, x, batch_size=500), y)
-    return found["loss"].mean(), 1 - found["accuracy"].mean()
+    return found["loss"].mean(), (1 - found["accuracy"]).mean()
 
 
 def sweep_past_divergence(*arguments: Any, **options: Any) -> xr.Dataset:

@@ -69,13 +69,14 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
 
 
 def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(2, 3, sharex=True)
+    figure, axes = ll.plot.panels(2, 3)
     cases = [(norm, activation) for norm in ("none", "batch") for activation in ACTIVATION_INITS]
     for ax, (norm, activation) in zip(axes.flat, cases, strict=True):
         bands(result.value.sel(norm=norm, activation=activation), ax, legend=ax is axes[0, 0], yscale="log")
         low, high = ax.get_ylim()
         ax.set(ylim=(min(low, 1e-3), max(high, 1e5)), xlabel="layer, from the input", ylabel="gradient norm")
     ll.plot.letter(axes.flat, [f"{a}, {'batch norm' if norm == 'batch' else 'no normalisation'}" for norm, a in cases])
+    axes[0, 0].set_title(axes[0, 0].get_title("left") + " (on its own scale)", loc="left", fontsize=10)
     figure.suptitle(
         f"Gradient of the loss by layer at initialisation, {subject(result)} ({over_seeds(result)})", fontsize=11
     )

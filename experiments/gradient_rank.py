@@ -13,6 +13,8 @@ import lossland as ll
 from .common import KINDS, Study, bands, dots, gap, log_ticks, over_seeds, subject
 from .runner import main
 
+# A few large gradients lower the rank whatever their directions; at equal length only directions count.
+LENGTHS = ["as they are", "at equal length"]
 NETS = {"plain": ("plain", 1.0), "residual": ("residual", 1.0), "scaled residual": ("residual", 0.1)}
 
 
@@ -33,12 +35,15 @@ PRESETS = {
 
 def run(config: Config) -> xr.Dataset:
     def whiteness(loss: ll.Objective, params: Any, state: Any, data: Any, key: jax.Array) -> jax.Array:
-        """The relative effective rank of each image's gradient of its own loss."""
+        """The relative effective rank of each image's gradient of its own loss, in both of LENGTHS."""
         chosen = jax.random.choice(key, len(data[1]), (config.images,), replace=False)
         x, y = jnp.asarray(data[0])[chosen].astype(float), jnp.asarray(data[1])[chosen]
         state = loss.calibrate(params, (x, y)) if state is None else state
         # With the statistics fixed, an image enters only its own term of the sum.
-        return ll.relative_effective_rank(jax.grad(lambda x: loss(params, (x, y), state)["loss"].sum())(x), key)
+        rows = jax.grad(lambda x: loss(params, (x, y), state)["loss"].sum())(x).reshape(len(x), -1)
+        units = rows / jnp.maximum(jnp.abs(rows).max(1, keepdims=True), 1e-30)
+        units /= jnp.maximum(jnp.linalg.norm(units, axis=1, keepdims=True), 1e-30)
+        return jnp.stack([ll.relative_effective_rank(matrix, key) for matrix in (rows, units)])
 
     def at_start(net: str, depth: int, seed: jax.Array) -> jax.Array:
         loss = config.loss(NETS[net][0], depth, config.width, scale=NETS[net][1], placement="preactivation")
@@ -46,18 +51,20 @@ def run(config: Config) -> xr.Dataset:
         return whiteness(loss, loss.net.init(weights_key)[0], None, config.load().train, batch_key)
 
     axes = {"net": NETS, "depth": config.depths, "seed": config.seed_list}
-    result = ll.sweep(at_start, axes, static=["depth"]).rename(value="at_start")
+    result = ll.sweep(at_start, axes, static=["depth"], dims={"value": ["lengths"]}, coords={"lengths": LENGTHS})
+    result = result.rename(value="at_start")
     if config.checkpoints or config.cifar:
         data, compiled = config.load_cifar().train, jax.jit(whiteness, static_argnums=0)
         ranks = [
             [compiled(net.loss, net.params, net.state, data, jax.random.key(seed)) for seed in config.seed_list]
             for net in map(config.li_net, KINDS)
         ]
-        result["trained"] = xr.DataArray(ranks, {"li_net": list(KINDS), "seed": result.seed})
+        result["trained"] = xr.DataArray(ranks, {"li_net": list(KINDS), "seed": result.seed, "lengths": LENGTHS})
     return result
 
 
 def claims(result: xr.Dataset) -> list[ll.Claim]:
+    result = result.sel(lengths=LENGTHS[0])
     deepest, plain = result.at_start.isel(depth=-1), result.at_start.sel(net="plain")
     found = [
         ll.claims.above("plain net's relative rank, deepest less shallowest", plain[-1] - plain[0], 0),
@@ -72,13 +79,17 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
 
 
 def plot(result: xr.Dataset) -> Figure:
-    figure, (axes,) = ll.plot.panels(1, 1 + ("trained" in result), (5.4, 4), squeeze=False)
-    label = "relative effective rank (white noise: 1)"
-    bands(result.at_start, axes[0], ylabel=label, ylim=(0, None))
-    log_ticks(axes[0], result.depth)
-    if "trained" in result:
-        dots(result.trained, axes[1], "li_net", xlabel=label, xlim=(0, 1.1 * result.trained.max()))
-    ll.plot.letter(axes, [f"{subject(result)}, at initialisation", "trained ResNet-56s on CIFAR-10, a dot a batch"])
+    figure, axes = ll.plot.panels(2, 1 + ("trained" in result), (5.6, 3.4), squeeze=False)
+    label, titles = "relative effective rank (white noise: 1)", []
+    for row, lengths in zip(axes, LENGTHS, strict=True):
+        one = result.sel(lengths=lengths)
+        bands(one.at_start, row[0], ylabel=label, ylim=(0, 1))
+        log_ticks(row[0], result.depth)
+        titles.append(f"gradients {lengths}: {subject(result)}, untrained")
+        if "trained" in result:
+            dots(one.trained, row[1], "li_net", xlabel=label, xlim=(0, 1.1 * one.trained.max()))
+            titles.append("the same: trained ResNet-56s on CIFAR-10, a dot a batch")
+    ll.plot.letter(axes.flat, titles)
     figure.suptitle(f"Input gradients of {ll.settings(result)['images']} images\n({over_seeds(result)})", fontsize=10)
     return figure
 

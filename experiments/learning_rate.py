@@ -93,8 +93,17 @@ def plot(result: xr.Dataset) -> Figure:
         ax.set(xlabel="peak learning rate", ylabel="depth")
     top.colorbar(image, ax=maps, label="final training loss (median)", extend="both")
     bands(result.stable_rate, axes[0], yscale="log", ylabel=f"largest rate that ends under {0.9 * CHANCE_LOSS:.2f}")
-    bands(result.fewest_steps, axes[1], ylabel=f"steps to a loss of {TARGET_LOSS}, best rate", ylim=(0, None))
-    for kind, marker in zip(KINDS, "ox", strict=True):
+    axes[0].set_yticks(result.rate, [f"{rate:g}" for rate in result.rate.values])
+    axes[0].set_yticks([], minor=True)
+    bands(
+        result.fewest_steps,
+        axes[1],
+        legend=False,
+        ylabel=f"steps to a loss of {TARGET_LOSS}, best rate",
+        ylim=(0, None),
+    )
+    axes[1].legend([], frameon=False)
+    for kind, marker in zip(KINDS, "os", strict=True):
         axes[2].plot(result.depth, 100 * result.poor.sel(net=kind).mean("seed"), marker=marker, color=COLOURS[kind])
     axes[2].set(xlabel="depth", ylabel=f"seeds ending over {TARGET_LOSS}, best rate, %", ylim=(-4, 104))
     for ax in axes:

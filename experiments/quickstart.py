@@ -21,9 +21,9 @@ LAG = 8
 class Config(Study):
     depth: int = 30
     width: int = 32
-    recipe: ll.Recipe = ll.Recipe(steps=3000, weight_decay=2e-3)
+    recipe: ll.Recipe = ll.Recipe(steps=3000, weight_decay=1e-3)
     points: int = 51
-    seeds: int = 4
+    seeds: int = 5
 
 
 PRESETS = {

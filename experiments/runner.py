@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import xarray as xr
+from matplotlib import pyplot
 from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
@@ -50,6 +51,7 @@ def run(name: str, config: Any, out: Path) -> None:
     figure = draw(result)
     ll.plot.save(figure, stem.with_suffix(".png"), dpi=130)
     ll.plot.save(figure, stem.with_suffix(".pdf"))
+    pyplot.close(figure)
     table = Table("claim", "value", "stderr", "expected", "holds", title=QUESTIONS[name])
     for claim, value, stderr, expected, holds in claims:
         table.add_row(Text(claim), f"{value:.3g}", f"{stderr:.2g}", expected, "yes" if holds else "[bold]NO")

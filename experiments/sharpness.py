@@ -90,7 +90,7 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
 
 
 def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(2, 3, (4.2, 3.2), sharex="col", width_ratios=(1, 1, 0.6))
+    figure, axes = ll.plot.panels(2, 3, (4.2, 3.2), width_ratios=(1, 1, 0.6))
     titles, sizes = [], ll.settings(result)["batch_sizes"]
     for row, decay in zip(axes, result.decay.values, strict=True):
         one = result.sel(decay=decay)
@@ -108,10 +108,11 @@ def plot(result: xr.Dataset) -> Figure:
             row[2],
             "batch",
             xlabel="norm of the weights",
+            xlim=(0, 1.1 * result.norm.max()),
         )
         titles += [f"decay {decay:g}: the line between the minima", "random slices through each", "their size"]
     for ax in axes[:, :2].flat:
-        ax.set_ylim(0.5 * min(result.line.min(), result.normalised.min()), 100)
+        ax.set_ylim(result.normalised.min() / 10, 100)
     ll.plot.letter(axes.flat, titles)
     figure.suptitle(f"Small and large batches, {subject(result)} with batch norm ({over_seeds(result)})", fontsize=11)
     return figure

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 import lossland as ll
 
-from .common import LI_RECIPE, Study, stack, subject
+from .common import LI_RECIPE, Study, square, stack, subject
 from .runner import main
 
 PLANES = ("SGD, principal plane", "Adam, principal plane", "SGD, random plane")
@@ -48,7 +48,8 @@ def run(config: Config) -> xr.Dataset:
             plane = ll.pca_plane(path, states)
         # Only the first seed is drawn, so the others need no more than their corners.
         points = config.points if seed == config.seed_list[0] else 2
-        found = plane.surface(loss, data, points=points, state=ll.recomputed(loss.calibrate, calibration))
+        grid = square(points) if "random" in name else {"points": points}
+        found = plane.surface(loss, data, state=ll.recomputed(loss.calibrate, calibration), **grid)
         # Each plane has its own coordinates, which therefore become variables.
         found = (
             found.drop_vars(["accuracy", "examples"])
@@ -79,9 +80,10 @@ def plot(result: xr.Dataset) -> Figure:
         for rank, (axis, share) in enumerate(zip("xy", one.explained.values, strict=True), start=1):
             one[axis].attrs["long_name"] = f"direction {rank} ({100 * share:.2g}% of variance)"
         one.snapshot.attrs["long_name"] = "step"
-        ll.plot.trajectory(one, row)
+        ll.plot.trajectory(one, row, levels=[0.1, 1, 2, 5] if "random" in name else None)
+    names = [*PLANES[:2], f"{PLANES[2]}: all under the star"]
     ll.plot.letter(
-        axes.flat, [title for name in PLANES for title in (name, "the path's loss", "what the plane leaves out")]
+        axes.flat, [title for name in names for title in (name, "the path's loss", "what the plane leaves out")]
     )
     figure.suptitle(
         f"Training paths of residual {subject(result)}, to the star (first seed; statistics recomputed at each point)",

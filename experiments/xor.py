@@ -62,7 +62,7 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
 
 
 def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(2, 3, (3.7, 3.5))
+    figure, axes = ll.plot.panels(2, 3, (3.7, 3.8))
     for (row, column), ax in np.ndenumerate(axes):
         one = result.isel(stage=row, net=column)
         image = ax.pcolormesh(

@@ -42,7 +42,8 @@ def sweep(
     finite are counted in a warning.
 
     `f` compiles anew for each value of a setting that is not a number, is named in `static`, or is a whole
-    number that decides a shape, such as a ConvNet's depth. On a CPU, convolutions and matrix factorisations are not vmapped.
+    number that decides a shape, such as a ConvNet's depth. On a CPU, convolutions and matrix
+    factorisations are not vmapped.
     """
     values = {name: _as_axis(list(given)) for name, given in axes.items()}
     for name, array in (values or {"a sweep's axes": np.array([])}).items():

@@ -6,6 +6,7 @@ import matplotlib
 import numpy as np
 import pytest
 from hypothesis import settings
+from matplotlib import pyplot
 
 from lossland.cli import main
 
@@ -22,6 +23,12 @@ def reference():
     if not folder:
         pytest.skip("set LOSSLAND_REFERENCE_DATA to the folder with Li et al.'s nets and CIFAR-10")
     return Path(folder).resolve()
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    pyplot.close("all")
 
 
 @pytest.fixture

@@ -49,16 +49,30 @@ def test_four_devices(tmp_path):
     check(tmp_path, hosts=1)
 
 
-def test_two_hosts(tmp_path):
+def on_two_hosts(*command):
+    """Runs the command as both tasks of a SLURM job, and replaces HOST in it with the task's number."""
     # The collectives choose their own interface, so they get a network that has only loopback.
     isolate = ["unshare", "--map-root-user", "--net", "--uts", "bash", "-ec"]
     if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*isolate, "true"]).returncode:
         pytest.skip("needs unshare and ip, to make a network with only loopback")
     script = """
         ip link set lo up; hostname localhost
-        timeout 200 "$@" 1 2 1 & other=$!
-        timeout 200 "$@" 1 2 0; wait $other
+        export SLURM_JOB_ID=1 SLURM_STEP_NODELIST=localhost SLURM_NTASKS=2 SLURM_LOCALID=0
+        export JAX_COORDINATOR_PORT=29517 JAX_COORDINATOR_BIND_ADDRESS=127.0.0.1:29517
+        SLURM_PROCID=1 timeout 200 "${@/#HOST/1}" & other=$!
+        SLURM_PROCID=0 timeout 200 "${@/#HOST/0}"; wait $other
     """
-    command = [*isolate, script, "hosts", sys.executable, "-c", PROGRAM, tmp_path]
-    subprocess.run(command, cwd=Path(__file__).parent, check=True)
+    subprocess.run([*isolate, script, "hosts", *command], cwd=Path(__file__).parent, check=True)
+
+
+def test_two_hosts(tmp_path):
+    on_two_hosts(sys.executable, "-c", PROGRAM, tmp_path, "1", "2", "HOST")
     check(tmp_path, hosts=2)
+
+
+def test_the_command_line_joins_a_slurm_job(cli, refused, checkpoint, tmp_path):
+    line = f"surface --checkpoint {checkpoint} --data digits --x=-1:1:5 --out"
+    on_two_hosts(sys.executable, "-m", "lossland", *line.split(), tmp_path / "two.nc", "--distributed")
+    cli(line, "one.nc")
+    np.testing.assert_array_equal(ll.load("two.nc")["loss"], ll.load("one.nc")["loss"])
+    assert "no job to join" in refused(line, "none.nc", "--distributed")

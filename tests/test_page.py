@@ -1,5 +1,6 @@
 """The interactive view, in headless Chromium."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -45,8 +46,9 @@ def test_the_page_works_offline_and_keeps_titles_as_text(cli):
                 break
         hover = page.locator(".hovertext").first.text_content()
         at_x, at_y = page.evaluate("at")
-        shown = (f"loss: {q.exact([at_x], [at_y]).item():.4g}", "accuracy:", "loss standard error:")
+        shown = ("accuracy:", "loss standard error:")
         assert all(part in hover for part in shown)
+        assert float(re.search(r"loss: ([\d.]+)", hover)[1]) == pytest.approx(q.exact([at_x], [at_y]).item(), 1e-5)
 
         eyes = f"{PLOTS}.map(plot => plot.layout.scene.camera.eye.x)"
         before = page.evaluate(eyes)

@@ -1,5 +1,6 @@
 """The command line. Heavy libraries are imported inside the commands, so that --help is quick."""
 
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -30,6 +31,7 @@ def _one_line(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    os.environ.setdefault("MPLBACKEND", "agg")
     command = tyro.extras.subcommand_cli_from_dict(
         COMMANDS,
         prog="lossland",

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import os
 import runpy
 import sys
 import warnings
@@ -55,7 +56,7 @@ class Inputs:
     precision: Literal["highest", "high", "default"] = "highest"
     """Of matrix products. `highest` is true float32; the others allow TF32 on a GPU."""
     distributed: bool = False
-    """Join the other processes of a SLURM or MPI job."""
+    """Join the other processes of a SLURM or Open MPI job."""
     seed: int = 0
     overwrite: bool = False
     """Replace another run's file."""
@@ -71,12 +72,7 @@ class Inputs:
             if source and Path(source).resolve() == self.out.resolve():
                 raise LosslandError(f"--out names the input {source}")
         if self.distributed:
-            import jax
-
-            try:
-                jax.distributed.initialize()
-            except ValueError as error:
-                raise LosslandError(f"--distributed found no job to join: {error}") from None
+            _join_job()
         if self.function is None:
             return self._from_checkpoint()
         for flag in ("checkpoint", "data", "model", "mean", "std", "channels"):
@@ -122,6 +118,17 @@ class Inputs:
         problem.data = first_examples(problem.data, self.examples)
         problem.strata = None if problem.strata is None else problem.strata[: self.examples]
         return problem
+
+
+def _join_job() -> None:
+    """The launcher is named, since JAX would otherwise go on to ask a cloud's metadata server."""
+    import jax
+
+    launchers = {"OMPI_MCA_orte_hnp_uri": "ompi", "SLURM_STEP_NODELIST": "slurm"}
+    found = [launcher for variable, launcher in launchers.items() if variable in os.environ]
+    if not found:
+        raise LosslandError("--distributed found no job to join; start the command with srun or Open MPI's mpirun")
+    jax.distributed.initialize(cluster_detection_method=found[0])
 
 
 def _call(name: str) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from ..errors import LosslandError
@@ -87,5 +88,7 @@ def band(values: xr.DataArray, ax: Axes | None = None, *, over: str = "seed", **
     (drawn,) = ax.plot(x, middle, **line)
     ax.fill_between(x, low, high, color=drawn.get_color(), alpha=0.18, linewidth=0)
     _mark_diverged(ax, x[~finite.all(1)], drawn.get_color())
+    if x.dtype.kind in "iu" and ax.get_xscale() == "linear":
+        ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
     ax.set_xlabel(literal(along).replace("_", " "))
     return ax

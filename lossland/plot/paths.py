@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -62,6 +63,7 @@ def animate(result: xr.Dataset, path: FilePath, seconds_a_frame: float = 0.15) -
             marker.set_data(x.values[[index]], y.values[[index]])
             sheet.draw_artist(marker)
         frames.append(Image.fromarray(np.array(canvas.buffer_rgba())).convert("RGB"))
+    pyplot.close(sheet)
     buffer = io.BytesIO()
     frames[0].save(buffer, "GIF", save_all=True, append_images=frames[1:], duration=1000 * seconds_a_frame, loop=0)
     write_atomically(path, buffer.getvalue())

@@ -24,7 +24,12 @@ def values_of(result: xr.Dataset, variable: str) -> xr.DataArray:
 
 
 def number(value: float) -> str:
-    return f"{value:.4g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
+    """Short for a round value, yet long enough to tell close levels apart."""
+    return (
+        f"{value:.{7 if value < 1e4 or value % 1e4 else 4}g}".replace("e+0", "e")
+        .replace("e+", "e")
+        .replace("e-0", "e-")
+    )
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class Scale:
             levels = next(ladder for ladder in within if len(ladder) <= most)
             if len(levels) >= 3:
                 return levels
-        levels = np.asarray(MaxNLocator(min(most, 10) - 1).tick_values(self.low, self.high))
+        levels = np.asarray(MaxNLocator(min(most, 12) - 1, steps=[1, 2, 5, 10]).tick_values(self.low, self.high))
         return levels[(levels >= self.low) & (levels <= self.high)]
 
 

@@ -5,6 +5,7 @@ import string
 from collections.abc import Iterable
 from typing import Any
 
+from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -19,8 +20,8 @@ IMAGE_SUFFIXES = (".png", ".pdf", ".svg")
 
 
 def figure(width: float, height: float) -> Figure:
-    """A figure of this size in inches, outside pyplot's global list."""
-    return Figure(figsize=(width, height), layout="constrained")
+    """A figure of this size in inches."""
+    return pyplot.figure(figsize=(width, height), layout="constrained")
 
 
 def panels(rows: int, columns: int, size: tuple[float, float] = (3.8, 3.1), **options: Any) -> tuple[Figure, Any]:
