@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # PyTorch is the baseline of the benchmarks, and an oracle in some tests, which skip without it.
 TORCH ?= torch==2.13.0
+# Installed without their own requirements, which would replace that PyTorch.
+PEERS := pyhessian curvlinops-for-pytorch backpack-for-pytorch einconv einops linear_operator tqdm unfoldNd
 
 .PHONY: demo test test-slow lint figures figures-li2018 bench torch
 
@@ -31,7 +33,7 @@ figures-li2018: $(VENV)/.installed
 	cp results/li2018.png results/li2018.json results/li2018.nc figures/
 
 bench: torch
-	$(BIN)/pip install --quiet --no-deps pyhessian curvlinops-for-pytorch einops einconv
+	$(BIN)/pip install --quiet --no-deps $(PEERS)
 	$(BIN)/python -m benchmarks $(BENCH)
 
 torch: $(VENV)/.installed

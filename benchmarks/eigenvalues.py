@@ -69,7 +69,7 @@ def _compare(title: str, net: ll.Checkpoint, twin: Any, data: Any) -> None:
 
         def compiled(tolerance: float, seed: int) -> float:
             rng = np.random.default_rng(seed)
-            start, product = rng.normal(size=(1, matrix.dimension)), partial(matrix.times, evaluator.placed)
+            start, product = rng.normal(size=(1, matrix.dimension)), matrix.at(evaluator.placed)
             return lanczos.extreme_eigenpairs(
                 product, start, rng, tol=tolerance, floor=0, max_products=200, ends="largest"
             ).values[0]

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -46,7 +45,7 @@ def curvature_map(
     devices: Sequence[Device] | None = None,
     progress: bool = True,
 ) -> xr.Dataset:
-    """ "loss", "largest", "smallest" and "ratio" = |smallest / largest| at each point of a grid.
+    """The variables "loss", "largest", "smallest" and "ratio" = |smallest / largest| at each point of a grid.
 
     Arguments are those of `surface` and `spectrum`. Each point starts from its neighbour's eigenvectors, and
     "products" counts its cost. Where the eigenvalues have not converged, all three are NaN.
@@ -87,7 +86,7 @@ def curvature_map(
                     }
                     try:
                         pairs = lanczos.extreme_eigenpairs(
-                            partial(hessian.times, placed),
+                            hessian.at(placed),
                             start,
                             rng,
                             tol=tol,

@@ -55,8 +55,8 @@ def spectrum(
     "largest" falls and "smallest" rises; each has "_vector", "_residual" and "_converged" beside it. A pair
     has converged when |Hv - λv| <= tol*|λ|, or when λ is zero to within rounding. The search
     stops after `max_products` Hessian products. The trace costs one more a probe and the density 40; zero
-    probes leave them out. Memory is `16 * max(40, 16k)` bytes a parameter on the host, and one batch's
-    activations on each device.
+    probes leave them out. Memory is `16 * max(40, 16k)` bytes a parameter on the host, one batch's
+    activations for each worker, and all batches' where they fit in 1 GiB on a single device.
     """
     check_choice("ends", ends, get_args(lanczos.Ends))
     check_at_least(0, tol=tol, trace_probes=trace_probes, density_probes=density_probes)
@@ -72,10 +72,11 @@ def spectrum(
         k = min(3, size) if k is None else k
         if k > size:
             raise LosslandError(f"k is {k}, but only {size} parameters are selected")
+        times = hessian.at(evaluator.placed)
 
         def product(vector: np.ndarray) -> np.ndarray:
             advance(1)
-            return hessian.times(evaluator.placed, vector)
+            return times(vector)
 
         if size <= trace_probes + density_probes * DENSITY_STEPS:
             # The whole matrix costs less than the probes would, and is exact.

@@ -72,23 +72,6 @@ def refused(cli):
 def checkpoint(tmp_path_factory):
     """A small trained residual MLP."""
     path = tmp_path_factory.mktemp("trained") / "net.safetensors"
-    main(
-        [
-            *[
-                "train",
-                "--model",
-                "resmlp4",
-                "--width",
-                "12",
-                "--data",
-                "digits",
-                "--steps",
-                "150",
-                "--snapshots",
-                "4",
-                "--out",
-            ],
-            str(path),
-        ]
-    )
+    line = "train --model resmlp4 --width 12 --data digits --steps 150 --snapshots 4 --out"
+    main([*line.split(), str(path)])
     return path

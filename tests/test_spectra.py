@@ -55,10 +55,15 @@ def small():
     return loss, params, data, lambda at=params: np.asarray(dense(ravel_pytree(at)[0]), float), flat
 
 
+@pytest.fixture(params=[1, 2], ids=["activations kept", "activations recomputed"])
+def devices(request):
+    return jax.devices()[: request.param]
+
+
 @pytest.mark.parametrize("batch_size", [None, 5])
-def test_a_small_net_agrees_with_its_dense_hessian_at_any_batch_size(small, batch_size, key, tmp_path):
+def test_a_small_net_agrees_with_its_dense_hessian_at_any_batch_size(small, batch_size, devices, key, tmp_path):
     *problem, dense, _ = small
-    ll.save(ll.spectrum(*problem, key=key, batch_size=batch_size), tmp_path / "s.nc")
+    ll.save(ll.spectrum(*problem, key=key, batch_size=batch_size, devices=devices), tmp_path / "s.nc")
     result, rising = ll.load(tmp_path / "s.nc"), np.linalg.eigvalsh(dense())
     np.testing.assert_allclose([result["largest"], result["smallest"]], [rising[::-1][:3], rising[:3]], rtol=1e-3)
     vectors = result["largest_vector"].values
@@ -68,6 +73,24 @@ def test_a_small_net_agrees_with_its_dense_hessian_at_any_batch_size(small, batc
     # Hutchinson's variance for one probe, before the known pairs are taken out.
     assert result["trace_stderr"] < 1.5 * np.sqrt(2 * np.sum(rising**2) / 32)
     assert stats.wasserstein_distance(result["nodes"], rising, result["weights"]) < 0.01 * np.ptp(rising)
+
+
+def test_loops_branches_and_custom_derivatives_have_their_hessians(devices, key, rng):
+    cube = jax.custom_vjp(lambda w: w**3)
+    cube.defvjp(lambda w: (w**3, w), lambda w, g: (3 * w**2 * g,))
+
+    def loss(w, x):
+        step = jax.checkpoint(lambda total, _: (total + jax.lax.cond(w[0] > 0, cube, jnp.sin, w), None))
+        return x @ jax.lax.scan(step, jnp.zeros(3), length=2)[0]
+
+    w, x = np.float32([1, -2, 3]), rng.uniform(size=(7, 3))
+    result = ll.spectrum(loss, w, x, key=key, batch_size=3, devices=devices)
+    np.testing.assert_allclose(result["smallest"], np.sort(12 * w * x.mean(0)), rtol=1e-5)
+
+
+def test_a_loss_that_is_not_finite_has_no_spectrum(devices, key):
+    with pytest.raises(ll.LosslandError, match="NaN or infinite"):
+        ll.spectrum(lambda w, x: w @ w + jnp.log(x), np.ones(2), np.arange(4.0), key=key, devices=devices)
 
 
 def test_a_subset_is_the_block_of_the_hessian_and_its_eigenvectors_are_directions(small, key):
@@ -141,10 +164,10 @@ def test_a_loss_that_is_not_deterministic_is_refused_by_name(key, rng):
     np.testing.assert_allclose(harmless["smallest"], np.linalg.eigvalsh(2 * x.T @ x / 12), rtol=1e-4)
 
 
-def test_a_curvature_map_matches_dense_hessians_starts_warm_and_resumes(small, key, tmp_path):
+def test_a_curvature_map_matches_dense_hessians_starts_warm_and_resumes(small, devices, key, tmp_path):
     loss, params, data, dense, _ = small
     dx, dy = directions = ll.random_directions(key, params)
-    grid = {"x": [0, 0.02, 0.04], "y": [-0.01, 0.01], "key": key, "out": tmp_path / "map.nc"}
+    grid = {"x": [0, 0.02, 0.04], "y": [-0.01, 0.01], "key": key, "out": tmp_path / "map.nc", "devices": devices}
     result = ll.curvature_map(loss, params, data, directions, **grid)
     for x, y in itertools.product(grid["x"], grid["y"]):
         rising = np.linalg.eigvalsh(dense(jax.tree.map(lambda p, a, b, x=x, y=y: p + x * a + y * b, params, dx, dy)))
