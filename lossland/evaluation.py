@@ -77,7 +77,7 @@ class Evaluator:
         example = next(self.data(1))
         probe = jax.tree.map(lambda a: jax.ShapeDtypeStruct((_PROBE_SIZE, *a.shape[1:]), a.dtype), example)
         jaxpr = jax.make_jaxpr(self.batch_means)(self.weights, probe)
-        arrays = [*jax.tree.leaves(probe), *programs.intermediates(jaxpr)]
+        arrays = [*jax.tree.leaves(probe), *programs.operands(jaxpr)]
         batched = [size for size in map(programs.size_in_bytes, arrays) if size % _PROBE_SIZE == 0]
         budget = _ACTIVATION_BYTES["cpu" if self.workers.on_cpu else "accelerator"]
         fitting = max(1, budget * _PROBE_SIZE // max(*batched, 1))

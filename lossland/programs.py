@@ -35,8 +35,8 @@ def calls_lapack(jaxpr: Any, batched: bool = False) -> bool:
 
 def constants(closed_jaxpr: Any) -> list[Any]:
     """The values that tracing wrote into the program."""
-    operands = (operand for equation in equations(closed_jaxpr) for operand in equation.invars)
-    values = [*closed_jaxpr.consts, *(operand.val for operand in operands if hasattr(operand, "val"))]
+    inputs = (variable for equation in equations(closed_jaxpr) for variable in equation.invars)
+    values = [*closed_jaxpr.consts, *(variable.val for variable in inputs if hasattr(variable, "val"))]
     return [value if isinstance(value, jax.Array) else np.asarray(value) for value in values]
 
 
@@ -44,6 +44,12 @@ def intermediates(jaxpr: Any) -> Iterator[Any]:
     """The shape and type of every array that the program computes."""
     for equation in equations(jaxpr):
         yield from (output.aval for output in equation.outvars if hasattr(output.aval, "shape"))
+
+
+def operands(jaxpr: Any) -> Iterator[Any]:
+    """The shape and type of every array that the program reads, which leaves out results that nothing uses."""
+    for equation in equations(jaxpr):
+        yield from (operand.aval for operand in equation.invars if hasattr(operand.aval, "shape"))
 
 
 def size_in_bytes(array: Any) -> int:

@@ -132,3 +132,12 @@ def test_a_saved_result_loads_whole_and_says_how_it_was_made(tmp_path):
     assert ll.settings(result)["seed"] == 3
     assert (result.attrs["format_version"], result.attrs["matmul_precision"]) == (1, "highest")
     np.testing.assert_array_equal(result["y"], YS)
+
+
+def test_the_chosen_batch_size_follows_a_nets_width_and_not_its_depth(key):
+    def chosen(depth, width):
+        loss, data = ll.Objective(ll.nets.DeepMLP(4, 2, depth, width)), (np.ones((3, 4), "f"), np.zeros(3, int))
+        params, state = jax.tree.map(lambda leaf: np.ones(leaf.shape, "f"), jax.eval_shape(loss.net.init, key))
+        return ll.settings(ll.surface(loss, params, data, (params,), x=[-1], state=state))["batch_size"]
+
+    assert chosen(56, 48) == chosen(4, 48) > chosen(4, 1024)
