@@ -21,7 +21,7 @@ REPEATS = 3
 
 def reference() -> Path:
     if "LOSSLAND_REFERENCE_DATA" not in os.environ:
-        raise ll.MissingData("set LOSSLAND_REFERENCE_DATA; docs/performance.md says what it holds")
+        raise ll.MissingData("set LOSSLAND_REFERENCE_DATA; docs/architecture.md says what it holds")
     return Path(os.environ["LOSSLAND_REFERENCE_DATA"])
 
 

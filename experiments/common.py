@@ -74,11 +74,11 @@ def subject(result: xr.Dataset) -> str:
     return "conv nets on CIFAR-10" if ll.settings(result)["cifar"] else "MLPs on digits"
 
 
-def scores(run: ll.Checkpoint, split: Any, **depth: Any) -> tuple[jax.Array, jax.Array]:
+def scores(run: ll.Checkpoint, split: Any) -> tuple[jax.Array, jax.Array]:
     """The mean loss and the error rate, in a form that `sweep` can trace."""
 
     def outputs(x: jax.Array) -> jax.Array:
-        return run.net.apply(run.params, run.loss.prepare(x), run.state, **depth)
+        return run.net.apply(run.params, run.loss.prepare(x), run.state)
 
     x, y = split
     found = run.loss.score(outputs(x) if len(x) <= 2048 else jax.lax.map(outputs, x, batch_size=500), y)

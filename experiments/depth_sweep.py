@@ -38,7 +38,7 @@ def run(config: Config) -> xr.Dataset:
         built, used = (depth, None) if config.cifar else (max(config.depths), depth)
         loss = config.loss(NETS[net][0], built, config.width, **NETS[net][1])
         trained = ll.train(loss, data.train, config.recipe, jax.random.key(seed), depth=used)
-        return {split: scores(trained, getattr(data, split), depth=used)[1] for split in ("train", "test")}
+        return {split: scores(trained, getattr(data, split))[1] for split in ("train", "test")}
 
     return sweep_past_divergence(errors, {"net": NETS, "depth": config.depths, "seed": config.seed_list})
 

@@ -51,7 +51,7 @@ def run(config: Config) -> xr.Dataset:
         loss, recipe = config.loss(net, max(config.depths), config.width), replace(config.recipe, learning_rate=rate)
         trained = ll.train(loss, data, recipe, jax.random.key(seed), depth=depth)
         return {
-            "loss": scores(trained, data, depth=depth)[0],
+            "loss": scores(trained, data)[0],
             "steps": ll.measures.steps_to_reach(trained.losses, TARGET_LOSS),
         }
 

@@ -38,8 +38,9 @@ def run(name: str, config: Any, out: Path) -> None:
     module, stem = module_of(name), out / name
     out.mkdir(parents=True, exist_ok=True)
     stored = ll.check_writable(stem.with_suffix(".nc"))
-    if stored.exists() and ll.load(stored).attrs.get("experiment") != name:
-        raise ll.LosslandError(f"{stored} is not a result of {name}; move it, or choose another --out")
+    taken = [file for suffix in (".nc", ".json", ".png", ".pdf") if (file := stem.with_suffix(suffix)).exists()]
+    if taken and not (stored.exists() and ll.load(stored).attrs.get("experiment") == name):
+        raise ll.LosslandError(f"{taken[0]} is not from a run of {name}; move it, or choose another --out")
     result = module.run(config)
     # A folder says where one user keeps a file, which a shared result should not.
     settings = {k: v.name if isinstance(v, Path) else v for k, v in dataclasses.asdict(config).items()}
@@ -47,7 +48,7 @@ def run(name: str, config: Any, out: Path) -> None:
     ll.save(result, stored)
     claims = module.claims(result)
     rows = [{k: _json_number(v) for k, v in claim._asdict().items()} for claim in claims]
-    stem.with_suffix(".json").write_text(json.dumps(rows, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    ll.write_atomically(stem.with_suffix(".json"), f"{json.dumps(rows, indent=1, ensure_ascii=False)}\n".encode())
     figure = draw(result)
     ll.plot.save(figure, stem.with_suffix(".png"), dpi=130)
     ll.plot.save(figure, stem.with_suffix(".pdf"))

@@ -17,6 +17,7 @@ from .errors import LosslandWarning as LosslandWarning
 from .errors import MissingData as MissingData
 from .evaluation import evaluate as evaluate
 from .files import check_writable as check_writable
+from .files import write_atomically as write_atomically
 from .flow import gradient_norms as gradient_norms
 from .formats.li_directions import load_directions as load_directions
 from .formats.li_directions import save_directions as save_directions

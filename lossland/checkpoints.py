@@ -50,8 +50,14 @@ class Checkpoint:
         return self.loss.net
 
 
+def check_checkpoint_name(path: FilePath) -> None:
+    if Path(path).suffix.lower() in torch_files.SUFFIXES:
+        raise LosslandError(f"cannot write {path}: that ending is PyTorch's; use .safetensors")
+
+
 def save_checkpoint(checkpoint: Checkpoint, path: FilePath) -> None:
     """Write a checkpoint, atomically."""
+    check_checkpoint_name(path)
     content = {
         "params": checkpoint.params,
         "state": checkpoint.state,

@@ -14,7 +14,7 @@ from .errors import FilePath, LosslandWarning, check_at_least
 from .evaluation import Evaluator, Loss
 from .grids import Coordinates, Grid, Mover
 from .hessians import Hessian, NotFinite, Select
-from .journal import journal, refusal
+from .journal import check_same_loss, journal
 from .progress import progress_bar
 from .results import as_json, provenance
 from .trees import PyTree
@@ -68,10 +68,8 @@ def curvature_map(
         blank["ratio"].attrs["long_name"] = "|smallest / largest eigenvalue|"
         with journal(blank, out, overwrite, workers) as log:
             pending, previous = log.pending(winding.ravel()), np.zeros(hessian.dimension)
-            for point in np.flatnonzero(np.isfinite(log.result["loss"].values))[:1]:
-                again = evaluator.shared_mean(evaluator.means, mover.everywhere(point))[0]
-                if out is not None and not evaluator.contract.agree(again, log.result["loss"].values.flat[point], 0):
-                    raise refusal(out, "changed: the loss function")
+            if out is not None:
+                check_same_loss(log.result, out, mover, evaluator, winding.ravel())
             with progress_bar("curvature", grid.size, grid.size - len(pending), progress) as advance:
                 for point in pending:
                     placed, rng, before = (

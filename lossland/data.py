@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from .errors import FilePath, LosslandError, reading
+from .errors import FilePath, LosslandError, check_choice, reading
 from .formats.datasets import read_arrays
 
 Channels = Literal["first", "last"]
@@ -80,12 +80,13 @@ def _channels_last(x: np.ndarray, channels: Channels | None) -> np.ndarray:
         first, middle, last = x.shape[1:]
         # Channels are few, or else the two equal axes are the picture's.
         clues = [(first <= 4, last <= 4), (first in (1, 3), last in (1, 3)), (middle == last, first == middle)]
-        verdicts = [is_first for is_first, is_last in clues if is_first != is_last]
-        if not verdicts:
+        verdicts = {is_first for is_first, is_last in clues if is_first != is_last}
+        if len(verdicts) != 1:
             raise LosslandError(
                 f"images of shape {x.shape[1:]} could have their channels first or last; say with --channels"
             )
-        channels = "first" if verdicts[0] else "last"
+        channels = "first" if verdicts.pop() else "last"
+    check_choice("channels", channels, ("first", "last"))
     return x.transpose(0, 2, 3, 1) if channels == "first" else x
 
 

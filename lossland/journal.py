@@ -12,10 +12,13 @@ import xarray as xr
 
 from . import results
 from .errors import FilePath, LosslandError
+from .evaluation import Evaluator
 from .files import sole_writer
+from .grids import Mover
 from .workers import Workers
 
 SECONDS_BETWEEN_SAVES = 10.0
+_PROBED = 16
 
 
 def refusal(path: FilePath, difference: str) -> LosslandError:
@@ -28,6 +31,23 @@ def check_same_run(path: FilePath, stored: dict[str, Any], wanted: dict[str, Any
     changed = [name for name in wanted | stored if stored.get(name) != wanted.get(name)]
     if changed:
         raise refusal(path, f"changed: {', '.join(changed)}")
+
+
+def check_same_loss(stored: xr.Dataset, path: FilePath, mover: Mover, evaluator: Evaluator, order: np.ndarray) -> None:
+    """No hash can tell whether a function has changed, so the last exact point in `order` is computed again.
+
+    So are a few examples at a corner, since different losses may well agree at the origin.
+    """
+    probe, weights = np.zeros(0), mover(len(order) - 1, evaluator.workers.devices[0])
+    if not evaluator.data.source:
+        probe = np.asarray(evaluator.means(weights, next(evaluator.data(_PROBED))), float)
+    pairs = [(json.loads(stored.attrs.setdefault("probe", results.as_json(probe))), probe)]
+    exact = (stored["examples"].values == evaluator.data.size) & np.isfinite(stored["loss"].values)
+    for point in order[exact.flat[order]][-1:]:
+        again = dict(zip(evaluator.names, evaluator.shared_mean(evaluator.means, mover.everywhere(point)), strict=True))
+        pairs += [(stored[name].values.flat[point], value) for name, value in again.items() if name in stored]
+    if not all(evaluator.contract.agree(*pair, scale=0) for pair in pairs):
+        raise refusal(path, "changed: the loss function")
 
 
 class Journal:

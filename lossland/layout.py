@@ -46,7 +46,7 @@ def roles(params: PyTree, axes: Axes | None = None, freeze: str | Sequence[str] 
     trained = [leaf for leaf in found if leaf.is_float and not is_statistic(leaf)]
     result = []
     for leaf, is_frozen in zip(found, frozen, strict=True):
-        stated = [value for pattern, value in axes.items() if leaf.matches(pattern)]
+        stated = [value for pattern, value in axes.items() if _states_axes_of(leaf, pattern, trained)]
         if not leaf.is_float:
             result.append(Role(leaf, None, 0, "not a float array"))
         elif is_statistic(leaf):
@@ -58,6 +58,16 @@ def roles(params: PyTree, axes: Axes | None = None, freeze: str | Sequence[str] 
         else:
             result.append(_inferred(leaf, trained))
     return result
+
+
+def _states_axes_of(leaf: Leaf, pattern: str, trained: Sequence[Leaf]) -> bool:
+    """A container or a wildcard stands for the weights in it. A stacked bias or scale moves only if named."""
+    if not leaf.matches(pattern) or leaf.path.split("/")[-1] == pattern.split("/")[-1]:
+        return leaf.matches(pattern)
+    try:
+        return bool(rule_for(leaf, trained).fan_in_axes)
+    except Unsettled:
+        return True
 
 
 def _stated(leaf: Leaf, stated: int | Sequence[int]) -> Role:

@@ -141,7 +141,8 @@ def _named_transposed(leaf: Leaf, layer_rank: int) -> Rule:
 
 
 def _looks_like_torch(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 4 and shape[2] == shape[3] <= 7 and shape[2] % 2 == 1 and shape[0] != shape[1]
+    """Whether the last two axes could be a window, and the first two hardly."""
+    return len(shape) == 4 and shape[2] == shape[3] in (1, 3, 5, 7) and not shape[0] == shape[1] <= 7
 
 
 def _without_bias(leaf: Leaf, trained: Sequence[Leaf]) -> Rule:

@@ -1,6 +1,5 @@
 """The loss over a line or a plane in parameter space."""
 
-import json
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,14 +14,13 @@ from . import trees
 from .errors import FilePath, LosslandError, LosslandWarning
 from .evaluation import Evaluator, Loss
 from .grids import Coordinates, Grid, Mover
-from .journal import Journal, journal, refusal
+from .journal import Journal, check_same_loss, journal
 from .progress import progress_bar
 from .results import as_json, provenance
 from .sampling import Sampler, check_tolerances
 from .trees import PyTree
 from .workers import Device, Precision, Workers
 
-_PROBED = 16
 _ANCHORS = ("anchor_losses", "anchor")
 
 
@@ -58,8 +56,8 @@ def surface(
     `strata` (such as the labels) saves more, and `key` chooses the sample. `examples` counts the examples
     evaluated at each point, and is 0 where a point is not computed.
 
-    With `out`, work is saved as it goes and the same call continues it; another run's file is refused unless
-    `overwrite`. `notes` go into the result's settings.
+    With `out`, work is saved as it goes and the same call continues it; another run's file is refused.
+    `overwrite` starts afresh. `notes` go into the result's settings.
     """
     grid = Grid(x, y)
     check_tolerances(rtol, atol)
@@ -74,7 +72,7 @@ def surface(
             method = _Sampled(grid, mover, evaluator, rtol or 0.0, atol or 0.0, strata, key, batch_size)
         with journal(method.blank(notes or {}), out, overwrite, workers) as log:
             if out is not None:
-                method.check_same_loss(log.result, out)
+                check_same_loss(log.result, out, mover, evaluator, np.concatenate(method.stages))
             method.fill(log, progress)
     diverged = int(np.sum(~np.isfinite(log.result["loss"].values)))
     if diverged:
@@ -112,27 +110,8 @@ class _Exact:
         attrs = provenance("surface", {**notes, **settings}, precision)
         return self.grid.blank(self.variables, attrs | {"fingerprint": as_json(fingerprint)})
 
-    def _probe(self) -> np.ndarray:
-        """A few examples at a corner, since different losses may well agree at the origin."""
-        if self.evaluator.data.source:
-            return np.zeros(0)
-        weights, batch = self.mover(self.grid.size - 1, self.workers.devices[0]), next(self.evaluator.data(_PROBED))
-        return np.asarray(self.evaluator.means(weights, batch), float)
-
     def _shared_mean(self, point: int) -> np.ndarray:
         return self.evaluator.shared_mean(self.evaluator.means, self.mover.everywhere(point))
-
-    def check_same_loss(self, stored: xr.Dataset, path: FilePath) -> None:
-        """No hash can tell whether a function has changed, so stored values are computed again."""
-        order = np.concatenate(self.stages)
-        exact = stored["examples"].values.flat[order] == self.evaluator.data.size
-        probe = self._probe()
-        pairs = [(json.loads(stored.attrs.setdefault("probe", as_json(probe))), probe)]
-        for point in order[exact & np.isfinite(stored["loss"].values.flat[order])][-1:]:
-            values = [stored[name].values.flat[point] for name in self.evaluator.names]
-            pairs.append((values, self._shared_mean(point)))
-        if not all(self.evaluator.contract.agree(*pair, scale=0) for pair in pairs):
-            raise refusal(path, "changed: the loss function")
 
     def fill(self, log: Journal, progress: bool) -> None:
         # A bar a stage, since anchors take far longer than other points.

@@ -17,10 +17,10 @@ from jax import Array
 
 from . import journal, trees
 from .batches import length
-from .checkpoints import Checkpoint, Snapshot, load_checkpoint, save_checkpoint
+from .checkpoints import Checkpoint, Snapshot, check_checkpoint_name, load_checkpoint, save_checkpoint
 from .errors import FilePath, LosslandError, LosslandWarning, check_at_least
 from .files import sole_writer
-from .nets import MLP
+from .nets import MLP, DeepMLP
 from .nets.catalogue import describe
 from .objective import Objective
 from .progress import progress_bar
@@ -48,29 +48,34 @@ def train(
     """Train `loss.net` from `net.init(key)` on `data = (x, y)`. A diverged run ends with NaN weights.
 
     `snapshots` keeps that many evenly spaced states, the first and the last among them. With `out`, the
-    run is saved as it goes and the same call continues it.
+    run is saved as it goes and the same call continues it. With `depth`, the net that is trained and
+    returned is `loss.net.at_depth(depth)`.
 
-    Under `jit` or `vmap`, as in `sweep`, the whole run is one `scan`; the key, `depth` (of a DeepMLP), the
+    Under `jit` or `vmap`, as in `sweep`, the whole run is one `scan`; the key, `depth`, the
     branch scale, the learning rate and the weight decay may then be traced.
     """
     check_at_least(0, snapshots=snapshots)
+    if depth is not None:
+        if not isinstance(loss.net, DeepMLP):
+            raise LosslandError(f"only a DeepMLP takes depth=; build a {type(loss.net).__name__} at each depth")
+        loss = replace(loss, net=loss.net.at_depth(depth))
     order_key, augment_key = jax.random.split(jax.random.fold_in(key, 1))
     order = batch_order(order_key, length(data), recipe.steps, recipe.batch_size)
     if isinstance(data[1], np.ndarray):
         loss.check_targets(data[1])
-    settings = describe(loss.net), vars(recipe), depth, order, data
+    settings = describe(loss.net), vars(recipe), order, data
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(settings)):
         if snapshots or out is not None:
             raise LosslandError("a traced run can neither keep snapshots nor write to out")
         x, y = map(jnp.asarray, data)
 
         def scanned(carry: Carry, step: Array) -> tuple[Carry, Array]:
-            return _step(loss, recipe, carry, (x[order[step]], y[order[step]]), augment_key, step, depth)
+            return _step(loss, recipe, carry, (x[order[step]], y[order[step]]), augment_key, step)
 
         carry, losses = jax.lax.scan(scanned, _start(loss, recipe, key), jnp.arange(recipe.steps))
         return Checkpoint(loss, *carry[:2], losses)
-    if depth is not None and out is not None:
-        raise LosslandError("a checkpoint holds the whole stack: build the net at that depth instead")
+    if out is not None:
+        check_checkpoint_name(out)
     described = {
         "model": describe(loss.net),
         "loss": [loss.name, loss.mean, loss.std],
@@ -84,7 +89,7 @@ def train(
     with nullcontext() if out is None else sole_writer(out):
         if out is not None and Path(out).exists() and not overwrite:
             run = _stored(out, run)
-        batches = _HostBatches(data, order, augment_key, depth)
+        batches = _HostBatches(data, order, augment_key)
         run = _train_stepwise(run, recipe, key, batches, out, progress)
     if not np.isfinite(run.losses).all():
         step = np.isfinite(run.losses).argmin()
@@ -97,9 +102,7 @@ def _start(loss: Objective, recipe: Recipe, key: Array) -> Carry:
     return params, state, recipe.transformation().init(params)
 
 
-def _step(
-    loss: Objective, recipe: Recipe, carry: Carry, batch: Any, key: Array, step: Any, depth: Any
-) -> tuple[Carry, Array]:
+def _step(loss: Objective, recipe: Recipe, carry: Carry, batch: Any, key: Array, step: Any) -> tuple[Carry, Array]:
     (params, state, optimiser), (x, y) = carry, batch
     x = loss.prepare(crop_and_flip(jax.random.fold_in(key, step), x) if recipe.augment else x)
 
@@ -107,7 +110,7 @@ def _step(
         if isinstance(loss.net, MLP):
             outputs, statistics = loss.net.apply(params, x), None
         else:
-            outputs, statistics, _ = loss.net.forward(params, x, state, mode="train", depth=depth)
+            outputs, statistics, _ = loss.net.forward(params, x, state, mode="train")
         return loss.score(outputs, y)["loss"].mean(), statistics
 
     (value, statistics), gradient = jax.value_and_grad(mean_loss, has_aux=True)(params)
@@ -125,11 +128,11 @@ _compiled_step = jax.jit(_step, static_argnums=(0, 1))
 class _HostBatches:
     """The arguments of each step. Only the batch goes to the device, so the data may be any size."""
 
-    def __init__(self, data: tuple[Any, Any], order: Array, key: Array, depth: Any) -> None:
-        self.data, self.order, self.key, self.depth = tuple(map(np.asarray, data)), np.asarray(order), key, depth
+    def __init__(self, data: tuple[Any, Any], order: Array, key: Array) -> None:
+        self.data, self.order, self.key = tuple(map(np.asarray, data)), np.asarray(order), key
 
     def __call__(self, step: int) -> tuple[Any, ...]:
-        return tuple(array[self.order[step]] for array in self.data), self.key, step, self.depth
+        return tuple(array[self.order[step]] for array in self.data), self.key, step
 
 
 def _stored(path: FilePath, wanted: Checkpoint) -> Checkpoint:
@@ -153,11 +156,12 @@ def _train_stepwise(
     losses, kept, saved = list(run.losses), list(run.snapshots), time.monotonic()
     marks = set(np.linspace(recipe.steps, 0, run.training["snapshots"]).round().astype(int).tolist())
     step_once = partial(_compiled_step, run.loss, recipe)
-    if 0 in marks and not losses:
-        kept.append(Snapshot(0, *carry[:2]))
     with progress_bar("training", recipe.steps, len(losses), progress) as advance:
         for step in range(len(losses), recipe.steps):
-            carry, value = step_once(carry, *batches(step))
+            before, (carry, value) = carry[0], step_once(carry, *batches(step))
+            if step == 0 and 0 in marks:
+                # The statistics that the first batch had under these weights, and not the placeholders.
+                kept.append(Snapshot(0, before, carry[1]))
             # Waiting for the step before keeps the device busy, and the bar and the saves on time.
             losses[-1:] = [*map(float, losses[-1:]), value]
             if step + 1 in marks:

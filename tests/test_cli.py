@@ -3,10 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import lossland as ll
+from lossland.cli.training import Train
 
 
 @pytest.fixture
@@ -66,15 +68,36 @@ def test_no_command_destroys_another_runs_file(cli, refused, surface):
     cli(surface)
     cli("plot s.nc")
     shutil.copy("s.nc", "quickstart.nc")
+    Path("xor.pdf").write_text("a paper")
     before = {path: path.read_bytes() for path in Path().glob("[!.]*")}
     assert "changed: directions" in refused(surface, "--seed", 1)
     assert "--overwrite" in refused("train --model mlp --data digits --steps 2 --out net.safetensors")
     assert "--overwrite" in refused("plot s.nc")
     assert "must end in" in refused("plot s.nc --out s.nc --overwrite")
-    assert "not a result of quickstart" in refused("run quickstart --preset smoke --out .")
+    assert "quickstart.nc is not from a run of quickstart" in refused("run quickstart --preset smoke --out .")
+    assert "xor.pdf is not from a run of xor" in refused("run xor --preset smoke --out .")
     assert before == {path: path.read_bytes() for path in before}
     cli(surface, "--seed", 1, "--overwrite")
     assert Path("s.nc").read_bytes() != before[Path("s.nc")]
+
+
+def test_trains_flags_have_the_recipes_defaults():
+    assert vars(ll.Recipe()).items() <= vars(Train("mlp", "digits", Path())).items()
+
+
+def test_a_test_split_is_exported_as_one(cli, surface):
+    cli(surface, "--split", "test")
+    cli("plot s.nc --out s.h5")
+    assert set(ll.load("s.h5")) == {"test_loss", "test_accuracy", "examples"}
+
+
+def test_a_command_that_saved_its_directions_can_be_repeated(cli, refused, key):
+    net = ll.nets.named("resnet8", (8, 8, 1), 10, 2)
+    ll.save_checkpoint(ll.Checkpoint(ll.Objective(net), *jax.jit(net.init)(key)), "net.safetensors")
+    line = "surface --checkpoint net.safetensors --data digits --examples 4 --x=0:1:2 --save-directions d.h5 --out"
+    cli(line, "s.nc")
+    cli(line, "s.nc")
+    assert "d.h5 exists" in refused(line, "other.nc", "--seed", 1)
 
 
 def test_whole_number_targets_are_not_guessed_to_be_classes(cli, refused, rng):

@@ -50,6 +50,7 @@ def test_float_and_uint8_pixels_give_the_same_surface(cli, checkpoint):
     ("arrays", "message"),
     [
         ({"x_train": X[:, :3, :5], "y_train": Y}, "first or last; say with --channels"),
+        ({"x_train": np.ones((len(Y), 4, 4, 16)), "y_train": Y}, "first or last; say with --channels"),
         ({"x_train": X, "y_train": Y[1:]}, "10 examples but y_train has 9"),
         ({"x_train": X, "y_train": Y.astype(str)}, "must hold numbers"),
         ({"x_train": X * np.nan, "y_train": Y}, "NaN"),

@@ -87,6 +87,19 @@ def test_an_unsettled_layout_names_the_leaf_and_can_be_stated(shapes, key, rng):
     np.testing.assert_allclose(norms(direction["layer"]["w"], [0]), norms(params["layer"]["w"], [0]), rtol=1e-5)
 
 
+def test_a_square_convolution_in_pytorchs_order_is_not_taken_for_a_wide_window(key):
+    with pytest.raises(ll.LosslandError, match="cannot tell the filters of conv1/weight"):
+        ll.random_directions(key, {"conv1": {"weight": np.ones((16, 16, 3, 3))}})
+
+
+@pytest.mark.parametrize("pattern", ["blocks", "blocks/*"])
+def test_axes_for_a_container_leave_its_stacked_biases_and_scales_still(pattern, key):
+    params = {"blocks": {"mix": np.ones((3, 4, 5)), "bias": np.ones((3, 5)), "scale": np.ones((3, 5))}}
+    moved = ll.random_directions(key, params, 1, axes={pattern: (0, -1), "*/scale": 0})[0]["blocks"]
+    np.testing.assert_allclose(norms(moved["mix"], [0, 2]), 2, rtol=1e-5)
+    assert not moved["bias"].any() and moved["scale"].all()
+
+
 def test_pairs_of_weight_and_bias(key):
     ((weight, bias),) = ll.random_directions(key, [(np.ones((4, 5)), np.ones((1, 5)))], 1)[0]
     np.testing.assert_allclose(norms(weight, [1]), 2, rtol=1e-5)

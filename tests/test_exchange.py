@@ -67,6 +67,18 @@ def test_a_surface_that_is_not_square_goes_to_their_layout_and_back(tmp_path):
         np.testing.assert_array_equal(file["train_loss"], theirs)
 
 
+def test_each_of_their_variables_has_its_own_unfinished_points(tmp_path):
+    partial = np.array([5.0, 6, -1, -1])
+    with h5py.File(tmp_path / "s.h5", "w") as file:
+        file.update({"xcoordinates": np.arange(4.0), "train_loss": np.ones(4), "max_eig": partial})
+    result = ll.load(tmp_path / "s.h5")
+    ax = ll.plot.curve(result, variable="largest")
+    assert ax.get_legend() is None and ax.get_title("right") == "unfinished: 2 of 4 points"
+    ll.export(result, tmp_path / "again.h5")
+    with h5py.File(tmp_path / "again.h5") as file:
+        np.testing.assert_array_equal(file["max_eig"], partial)
+
+
 def test_directions_are_written_as_their_code_wrote_them(reference, tmp_path):
     net, source = ll.nets.named("resnet56", (32, 32, 3), 10), reference / "li2018/resnet56_directions.h5"
     order = json.loads((reference / "li2018/expected.json").read_text())["resnet56"]["direction_order"]

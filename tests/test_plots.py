@@ -32,6 +32,21 @@ def test_the_basin_stays_readable_beside_a_loss_of_1e11():
     assert min(labels) <= 0.1 and max(labels) >= 1e5
 
 
+def test_the_basin_keeps_its_colours_where_most_of_the_plane_is_chaotic():
+    chaotic = surface_of(lambda x, y: 3 * 10 ** (20 * np.tanh(4 * np.hypot(x, y))))
+    bowl = surface_of(lambda x, y: 0.002 + 2 * (x**2 + y**2))
+    alone, shared = ll.plot.shared_scale([chaotic]), ll.plot.shared_scale([chaotic, chaotic, bowl])
+    assert (alone.low, shared.low) == pytest.approx((3, 0.002))
+    assert shared.norm(10) - shared.norm(0.002) > 0.4
+
+
+def test_curves_given_one_scale_have_one_range():
+    curves = [surface_of(lambda x, y, k=k: 1 + k * x**2).isel(y=0) for k in (0.1, 10)]
+    scale = ll.plot.shared_scale(curves)
+    ((low, high),) = {ll.plot.curve(one, scale=scale).get_ylim() for one in curves}
+    assert low < 1 and high > 11
+
+
 def test_diverged_points_are_marked_and_uncomputed_ones_are_not():
     result = surface_of(lambda x, y: 1 + x**2 + y**2)
     result["loss"][0, 5], result["loss"][14, 20], result["loss"][3, 3] = np.nan, np.inf, np.nan

@@ -179,6 +179,8 @@ def test_a_curvature_map_matches_dense_hessians_starts_warm_and_resumes(small, d
     resumed = ll.curvature_map(loss, params, data, directions, **grid)
     np.testing.assert_allclose(resumed["ratio"], result["ratio"], rtol=2e-3)
     assert resumed["products"][0, 0] == -1
+    with pytest.raises(ll.LosslandError, match="changed: the loss function"):
+        ll.curvature_map(lambda p, batch: 2 * loss(p, batch)["loss"], params, data, directions, **grid)
 
 
 def test_the_command_line_takes_the_filter_weights(cli, checkpoint):

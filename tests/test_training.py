@@ -79,6 +79,30 @@ def test_a_conv_net_learns_digits_and_its_checkpoint_holds_everything(key, tmp_p
     assert ll.evaluate(loaded.loss, loaded.params, data.test, state=loaded.state)["accuracy"] > 0.9
 
 
+def test_the_first_snapshot_has_the_statistics_of_its_weights(key):
+    data, loss = ll.load_data("digits").train, ll.Objective(DeepMLP(64, 10, 4, 8))
+    run = ll.train(loss, data, ll.Recipe(steps=2, batch_size=len(data[1])), key, snapshots=2)
+    _, params, state = run.snapshots[0]
+    assert ll.evaluate(loss, params, data, state=state)["loss"] == pytest.approx(run.losses[0], rel=1e-4)
+
+
+def test_a_run_at_a_lesser_depth_gives_the_net_of_that_depth(key):
+    data, recipe = ll.load_data("digits").train, ll.Recipe(steps=5)
+
+    def final_loss(depth, stack=8):
+        run = ll.train(ll.Objective(DeepMLP(64, 10, stack, 8)), data, recipe, key, depth=depth)
+        return run.loss(run.params, data, run.state)["loss"].mean()
+
+    np.testing.assert_allclose([final_loss(4), jax.jit(final_loss)(4)], final_loss(None, stack=4), rtol=1e-4)
+    with pytest.raises(ll.LosslandError, match="only a DeepMLP takes depth"):
+        ll.train(ll.Objective(MLP((64, 10))), data, recipe, key, depth=4)
+
+
+def test_a_name_that_could_not_be_loaded_again_is_refused(points, key, tmp_path):
+    with pytest.raises(ll.LosslandError, match="that ending is PyTorch's"):
+        ll.train(ll.Objective(MLP((3, 1)), "squared_error"), points, FULL_BATCH, key, out=tmp_path / "run.pt")
+
+
 def test_interrupted_training_resumes_to_the_same_weights(key, tmp_path, monkeypatch):
     data, out = ll.load_data("digits").train, tmp_path / "c.safetensors"
     arguments = (ll.Objective(DeepMLP(64, 10, 4, 8)), data, ll.Recipe(steps=20, optimiser="adam", augment=True), key)

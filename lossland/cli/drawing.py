@@ -97,4 +97,7 @@ class Plot:
             for title, result in results.items():
                 ax = ll.plot.curve(result, ax, label=title, **options)
             assert ax is not None
+            # Unlike a colour scale, an axis has room for any range, so only the user cuts it.
+            ax.autoscale(axis="y")
+            ax.set_ylim(self.vmin, self.vmax)
             ll.plot.save(ax, out)

@@ -59,7 +59,7 @@ class Inputs:
     """Join the other processes of a SLURM or Open MPI job."""
     seed: int = 0
     overwrite: bool = False
-    """Replace another run's file."""
+    """Start afresh, replacing the file even if it could be continued."""
 
     def notes(self) -> dict[str, Any]:
         """The flags, for the result's settings."""

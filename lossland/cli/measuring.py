@@ -43,6 +43,9 @@ class Surface(Inputs):
         problem = self.problem()
         grid: dict[str, Any] = {axis: np.linspace(*numbers) for axis, numbers in ranges.items()}
         directions = self._directions(problem, len(grid))
+        if self.save_directions:
+            path = check_writable(self.save_directions, ".h5")
+            check_new(path, self.overwrite or _holds(path, directions, problem.net))
         result = ll.surface(
             problem.loss,
             problem.params,
@@ -77,8 +80,6 @@ class Surface(Inputs):
 
         if self.directions or self.save_directions:
             parameter_names(problem.net)
-        if self.save_directions:
-            check_new(check_writable(self.save_directions, ".h5"), self.overwrite)
         if self.directions is None:
             key = jax.random.key(self.seed)
             return ll.random_directions(
@@ -90,6 +91,17 @@ class Surface(Inputs):
         if len(directions) < count:
             raise LosslandError(f"{self.directions} has no ydirection, which --y needs")
         return directions[:count]
+
+
+def _holds(path: Path, directions: tuple[Any, ...], net: Any) -> bool:
+    import lossland as ll
+
+    from ..trees import digest
+
+    try:
+        return digest(ll.load_directions(path, net)) == digest(directions)
+    except LosslandError:
+        return False
 
 
 @dataclass(kw_only=True)

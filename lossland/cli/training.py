@@ -1,6 +1,6 @@
 """`lossland train`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal
 
@@ -29,6 +29,7 @@ class Train:
     batch_size: int = 128
     learning_rate: float = 0.1
     optimiser: Literal["sgd", "adam"] = "sgd"
+    momentum: float = 0.9
     weight_decay: float = 5e-4
     schedule: Literal["cosine", "step", "constant"] = "cosine"
     warmup: float = 0.0
@@ -45,7 +46,7 @@ class Train:
     """Where the images' channel axis is, if their shape does not say."""
     seed: int = 0
     overwrite: bool = False
-    """Replace another run's file."""
+    """Start afresh, replacing the file even if it could be continued."""
 
     def __call__(self) -> None:
         reuse_freed_memory()
@@ -54,10 +55,9 @@ class Train:
         import lossland as ll
 
         check_writable(self.out, ".safetensors")
-        shared = ("steps", "batch_size", "learning_rate", "optimiser", "weight_decay", "schedule", "warmup")
-        recipe = ll.Recipe(
-            **{name: getattr(self, name) for name in shared}, clip=self.clip or None, augment=self.augment
-        )
+        flags = {field.name: getattr(self, field.name) for field in fields(ll.Recipe)}
+        flags["clip"] = self.clip or None
+        recipe = ll.Recipe(**flags)
         data = ll.load_data(self.data, channels=self.channels)
         splits = {"train": first_examples(data.train, self.examples)} | ({"test": data.test} if data.test else {})
         x, y = splits["train"]

@@ -1,6 +1,7 @@
 """Surface files in the HDF5 layout of Li et al.'s code."""
 
 import io
+import json
 
 import h5py
 import numpy as np
@@ -31,8 +32,12 @@ def read(file: h5py.File) -> xr.Dataset:
             # Their arrays are declared (nx, ny) but filled with x fastest.
             values = file[theirs][()].reshape(shape)
             result[ours] = (tuple(coords), np.where(values == missing, np.nan, values / unit))
+            counts = np.where(values == missing, 0, UNKNOWN_COUNT)
             if "examples" not in result:
-                result["examples"] = (tuple(coords), np.where(values == missing, 0, UNKNOWN_COUNT))
+                result["examples"] = (tuple(coords), counts)
+            elif (counts != result["examples"].values).any():
+                # Their runs fill each variable apart.
+                result[f"{ours}_examples"] = (tuple(coords), counts)
             if theirs.endswith("_eig"):
                 result[ours].attrs["note"] = "summed over batches: only the ratio of the two is meaningful"
     if not result.data_vars:
@@ -45,12 +50,15 @@ def read(file: h5py.File) -> xr.Dataset:
 def write(result: xr.Dataset, path: FilePath) -> None:
     """Write a surface as their code would have."""
     axes = [axis for axis in "yx" if axis in result.dims]
+    if json.loads(result.attrs.get("settings", "{}")).get("command", {}).get("split") == "test":
+        result = result.rename({name: f"test_{name}" for name in ("loss", "accuracy") if name in result})
     with h5py.File(buffer := io.BytesIO(), "w") as file:
         for axis in axes:
             file[f"{axis}coordinates"] = result[axis].values
         for theirs, (ours, unit, missing) in _VARIABLES.items():
             if ours in result:
-                values = (result[ours] * unit).where(result["examples"] != 0, missing).transpose(*axes).values
+                done = result.get(f"{ours}_examples", result["examples"]) != 0
+                values = (result[ours] * unit).where(done, missing).transpose(*axes).values
                 file[theirs] = values.reshape(values.shape[::-1])
         file["dir_file"] = result.attrs.get("dir_file", "")
     write_atomically(path, buffer.getvalue())

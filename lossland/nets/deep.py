@@ -1,8 +1,8 @@
 """Nets made of a stem, blocks and a head: deep MLPs and the 6n+2 conv nets."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -147,6 +147,13 @@ class DeepMLP(BlockNet):
         blocks = jax.vmap(init_block)(jnp.arange(self.blocks))
         return self._assemble(ends_key, blocks, self.inputs, (self.width, self.width), window=0)
 
+    def at_depth(self, depth: Any) -> "DeepMLP":
+        """The same net at a lesser depth. If that is traced, the net keeps all blocks and skips the last ones."""
+        self._within(depth)
+        if isinstance(depth, jax.core.Tracer):
+            return _PartOfStack(**cast(Any, vars(self) | {"used": depth}))
+        return replace(self, depth=int(depth))
+
     def _inputs(self, x: Array) -> Array:
         return as_vectors(x, self.inputs)
 
@@ -168,6 +175,14 @@ class DeepMLP(BlockNet):
 
         z, (used, traces) = jax.lax.scan(step, z, (params, state, keep, routes))
         return z, used, traces
+
+
+@dataclass(frozen=True)
+class _PartOfStack(DeepMLP):
+    used: Any = None
+
+    def forward(self, *arguments: Any, depth: Any = None, **options: Any) -> Forward:
+        return super().forward(*arguments, depth=self.used if depth is None else depth, **options)
 
 
 @dataclass(frozen=True)

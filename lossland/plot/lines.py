@@ -44,8 +44,10 @@ def curve(
     _mark_diverged(ax, x[~np.isfinite(y)], drawn.get_color())
     if (scale or shared_scale([result], variable)).log:
         ax.set_yscale("log")
-    if scale and scale.extend != "neither":
-        ax.set_ylim(scale.low, scale.high)
+    if scale:
+        low, high = scale.ends
+        limits = np.array([low, high]) + 0.04 * (high - low) * np.array([-1, 1])
+        ax.set_ylim(*(10**limits if scale.log else limits))
     ax.set(xlabel=axis_label(result, along), ylabel=value_label(result, variable))
     if not done.all():
         ax.set_title(f"unfinished: {done.sum()} of {len(done)} points", loc="right", fontsize=9)

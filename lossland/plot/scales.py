@@ -15,6 +15,8 @@ _LOG_FROM_RATIO = 30
 _MOST_LEVELS = 20
 # Over more decades than this, the basin would be lost in one colour, so the far ends are cut.
 _MOST_DECADES, _DECADES_BELOW_MEDIAN, _DECADES_ABOVE_MEDIAN = 8, 5, 2
+# In a chaotic surface the median is itself huge, and says nothing of the basin.
+_HIGHEST_FLOOR = 1e-3
 
 
 def values_of(result: xr.Dataset, variable: str) -> xr.DataArray:
@@ -101,8 +103,8 @@ def shared_scale(
     low, high = float((positive if log else values).min()), float(values.max())
     if log and high > low * 10.0**_MOST_DECADES:
         middle = np.ceil(np.log10(np.median(positive)))
-        low = max(low, 10 ** (middle - _DECADES_BELOW_MEDIAN))
-        high = min(high, 10 ** (middle + _DECADES_ABOVE_MEDIAN))
+        low = max(low, min(10 ** (middle - _DECADES_BELOW_MEDIAN), _HIGHEST_FLOOR))
+        high = min(high, 10 ** (middle + _DECADES_ABOVE_MEDIAN), 10 ** (np.floor(np.log10(low)) + _MOST_DECADES))
     low, high = low if vmin is None else vmin, high if vmax is None else vmax
     if low >= high:
         if vmin is not None or vmax is not None:

@@ -24,7 +24,7 @@ def value_label(result: xr.Dataset, variable: str) -> str:
 
 
 def computed(result: xr.Dataset, values: xr.DataArray) -> xr.DataArray:
-    return result["examples"] != 0 if "examples" in result else xr.ones_like(values, bool)
+    return result.get(f"{values.name}_examples", result.get("examples", xr.ones_like(values, bool))) != 0
 
 
 @dataclass(frozen=True)
