@@ -36,6 +36,8 @@ class Batches:
     def __init__(self, data: Any) -> None:
         if isinstance(data, Iterator):
             raise LosslandError("an iterator can be read only once: pass a function that returns a new one")
+        if trees.derives_from(data, "torch", "DataLoader"):
+            raise LosslandError("pass a DataLoader as a function that returns its iterator: lambda: iter(loader)")
         self.source = data if callable(data) else None
         self.arrays = None if self.source else jax.tree.map(_on_host, data)
         if self.source:

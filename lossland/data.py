@@ -58,7 +58,9 @@ def _digits() -> Data:
 def _split(arrays: dict[str, np.ndarray], split: str, channels: Channels | None) -> Split:
     for name in (f"x_{split}", f"y_{split}"):
         if name not in arrays:
-            raise LosslandError(f"has no array {name}; the keys are x_train, y_train, x_test and y_test")
+            raise LosslandError(
+                f"has no array {name}; name the arrays x_train and y_train, and optionally x_test and y_test"
+            )
         array = arrays[name]
         if array.dtype.kind not in "buif" or not array.ndim or not array.size:
             raise LosslandError(f"{name} must hold numbers; got {array.dtype} of shape {array.shape}")

@@ -60,7 +60,11 @@ class Evaluator:
         for name, value in outputs.items():
             shape = type(value).__name__ if isinstance(value, tuple | list | None) else jnp.shape(value)
             if shape not in ((), (count,), (count, 1)):
-                raise LosslandError(f"{name} must be the batch's mean or one value an example, ({count},); got {shape}")
+                got = str(shape).replace(str(count), "N") if count == _PROBE_SIZE else shape
+                raise LosslandError(
+                    f"{name} must be the batch's mean or one value an example, (N,); got {got}. "
+                    'For several metrics, return a dict with the key "loss"'
+                )
         self.gives_means = any(jnp.ndim(value) == 0 for value in outputs.values())
         return [jnp.asarray(outputs[name], float) for name in self.names]
 

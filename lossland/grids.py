@@ -84,7 +84,8 @@ class Mover:
     ) -> None:
         if not isinstance(directions, tuple | list) or len(directions) != len(grid.dims):
             wanted = "(dx,), as no y is given" if len(grid.dims) == 1 else "(dx, dy), as y is given"
-            raise LosslandError(f"directions must be the tuple {wanted}")
+            given = f"{len(directions)} of them" if isinstance(directions, tuple | list) else type(directions).__name__
+            raise LosslandError(f"directions must be the tuple {wanted}; got {given}")
         origin, params_from = trees.split(params)
         steps = [trees.aligned(params, d, f"direction {name}") for d, name in zip(directions, "xy")]  # noqa: B905
         if all(step is None for step in steps[0]):

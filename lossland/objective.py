@@ -82,7 +82,8 @@ class Objective:
         if y.dtype.kind in "iu" and y.ndim == 1 and (outputs > 1 or self.name == "cross_entropy"):
             if y.min() < 0 or y.max() >= max(outputs, 2):
                 raise LosslandError(
-                    f"labels run from {y.min()} to {y.max()}, but the model's classes are 0 to {max(outputs, 2) - 1}"
+                    f"labels run from {y.min()} to {y.max()}, but the model's classes are 0 to "
+                    f"{max(outputs, 2) - 1}; number them from 0"
                 )
         elif self.name == "cross_entropy":
             raise LosslandError(

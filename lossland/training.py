@@ -54,6 +54,8 @@ def train(
     Under `jit` or `vmap`, as in `sweep`, the whole run is one `scan`; the key, `depth`, the
     branch scale, the learning rate and the weight decay may then be traced.
     """
+    if not isinstance(loss, Objective):
+        raise LosslandError("train takes an Objective of one of lossland's nets; train your own model your own way")
     check_at_least(0, snapshots=snapshots)
     if depth is not None:
         if not isinstance(loss.net, DeepMLP):

@@ -104,6 +104,8 @@ def test_whole_number_targets_are_not_guessed_to_be_classes(cli, refused, rng):
     np.savez("ages.npz", x_train=rng.normal(size=(30, 2)), y_train=rng.integers(9, size=30))
     train = "train --model mlp --data ages.npz --steps 2 --loss squared_error --out m.safetensors"
     assert "--outputs 1" in refused(train)
+    np.savez("gaps.npz", x_train=rng.normal(size=(6, 2)), y_train=[1, 2, 3, 5, 6, 7])
+    assert "--outputs 8" in refused("train --model mlp --data gaps.npz --out m.safetensors")
     cli(train, "--outputs", 1)
     assert ll.load_checkpoint("m.safetensors").net.sizes == (2, 1)
 

@@ -40,6 +40,25 @@ def test_the_basin_keeps_its_colours_where_most_of_the_plane_is_chaotic():
     assert shared.norm(10) - shared.norm(0.002) > 0.4
 
 
+def test_rounding_at_an_exact_minimum_does_not_set_the_scale():
+    scale = ll.plot.shared_scale([surface_of(lambda x, y: 2e-15 + x**2 + y**2, 9, 9)])
+    assert scale.low == pytest.approx(1 / 16) and scale.extend == "min"
+
+
+def test_colours_stop_where_the_loss_passes_vmax():
+    ramp = surface_of(lambda x, y: 10 * (x + 1), 3, 3)
+    filled = ll.plot.contour(ramp, scale=ll.plot.shared_scale([ramp], log=False, vmax=2)).collections[0]
+    assert filled.get_paths()[-1].vertices[:, 0].min() == pytest.approx(-0.8)
+
+
+def test_a_lone_sampled_result_says_so_and_keeps_its_labels_inside_the_figure():
+    result = surface_of(lambda x, y: 1e-4 + x**2 + y**2).sel(y=slice(-1.2, 1.2))
+    figure = ll.plot.compare(result.assign(loss_stderr=0.01 * result["loss"], examples=96 * result["examples"]))
+    figure.draw_without_rendering()
+    assert figure.axes[0].get_title() == "sampled: 96 examples a point"
+    assert figure.axes[1].yaxis.label.get_window_extent().x0 >= 0
+
+
 def test_curves_given_one_scale_have_one_range():
     curves = [surface_of(lambda x, y, k=k: 1 + k * x**2).isel(y=0) for k in (0.1, 10)]
     scale = ll.plot.shared_scale(curves)

@@ -1,5 +1,6 @@
 """`lossland plot`."""
 
+import warnings
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, Literal
 
 import tyro
 
-from ..errors import LosslandError
+from ..errors import LosslandError, LosslandWarning
 from ..files import check_new, check_writable
 
 
@@ -79,6 +80,10 @@ class Plot:
     def _draw_surfaces(self, results: dict[str, Any], out: Path) -> None:
         import lossland as ll
 
+        norms = {ll.settings(result).get("command", {}).get("norm") for result in results.values()} - {None}
+        if len(norms) > 1:
+            message = f"the axes have different units: the directions' --norm was {' and '.join(sorted(norms))}"
+            warnings.warn(message, LosslandWarning, stacklevel=1)
         log = {"auto": None, "log": True, "linear": False}[self.scale]
         scale = ll.plot.shared_scale(list(results.values()), self.variable, log=log, vmin=self.vmin, vmax=self.vmax)
         options: dict[str, Any] = {"variable": self.variable, "scale": scale}

@@ -148,6 +148,7 @@ class Spectrum(Inputs):
         )
         if jax.process_index() == 0:
             ll.save(result, self.out)
+        print(f"over {result.sizes['parameter']:,} parameters{'' if self.select else ': the filter weights'}")
         for end in ("largest", "smallest"):
             pairs = zip(result[end].values, result[f"{end}_converged"].values, strict=True)
             print(f"{end}: " + ", ".join(f"{value:.5g}{'' if ok else ' (not converged)'}" for value, ok in pairs))

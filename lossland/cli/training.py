@@ -62,7 +62,8 @@ class Train:
         splits = {"train": first_examples(data.train, self.examples)} | ({"test": data.test} if data.test else {})
         x, y = splits["train"]
         classes = max(2, *(int(labels.max()) + 1 for _, labels in splits.values())) if y.ndim == 1 else None
-        sparse = classes and classes > 2 * len(set(data.train[1].tolist()))
+        # Classes that count from 1 leave one empty. More gaps suggest a quantity.
+        sparse = classes and classes > 1 + len(set(data.train[1].tolist()))
         if classes and self.outputs is None and (sparse or self.loss == "squared_error"):
             raise LosslandError(
                 f"whole-number targets up to {classes - 1} may be classes (give --outputs {classes}) or values "
@@ -72,6 +73,7 @@ class Train:
         loss = ll.Objective(net, self.loss).standardised(x)
         for _, labels in splits.values():
             loss.check_targets(labels)
+        print(f"{self.model}: {net.outputs} outputs, {self.loss.replace('_', ' ')}")
         key = jax.random.key(self.seed)
         run = ll.train(loss, (x, y), recipe, key, snapshots=self.snapshots, out=self.out, overwrite=self.overwrite)
         for name, split in splits.items():

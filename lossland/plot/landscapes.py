@@ -1,6 +1,6 @@
 """Loss surfaces as contours, as shaded reliefs, and side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from ..errors import LosslandError
 from .scales import Scale, number, shared_scale
-from .sheets import Sheet, axis_label, value_label
+from .sheets import Sheet, Titled, axis_label, titled, value_label
 from .style import COLOUR_MAP, PLAIN, axes_or_new, figure
 
 View = Literal["surface", "contour"]
@@ -42,7 +42,7 @@ def contour(
     ax.set_facecolor("0.88")
     finite = sheet.z[np.isfinite(sheet.z)]
     if finite.size:
-        heights = np.ma.masked_array(scale.height(sheet.z), ~np.isfinite(sheet.z))
+        heights = np.ma.masked_invalid(scale.uncut_height(sheet.z))
         bands = np.linspace(*scale.ends, _BANDS + 1)
         ax.contourf(sheet.x, sheet.y, heights, bands, cmap=COLOUR_MAP, extend="both", rasterized=True)
         # Lines go on where the colours stop.
@@ -52,7 +52,6 @@ def contour(
             wanted = np.union1d(wanted, replace(uncut, low=scale.high).levels(5))
         wanted = wanted[(wanted > max(finite.min(), scale.low)) & (wanted < finite.max())]
         if wanted.size:
-            heights = np.ma.masked_array(uncut.height(sheet.z), heights.mask)
             lines = ax.contour(
                 sheet.x, sheet.y, heights, uncut.height(wanted), colors="white", linewidths=0.6, linestyles="-"
             )
@@ -120,7 +119,8 @@ def surface(
     if ax.name != "3d":
         raise LosslandError('a surface needs 3-D axes: add_subplot(projection="3d")')
     bottom, top = scale.ends
-    x, y, heights = sheet.refined(np.where(np.isfinite(sheet.z), scale.height(sheet.z), np.nan))
+    x, y, heights = sheet.refined(scale.uncut_height(sheet.z))
+    heights = np.clip(heights, bottom, top)
     if np.isfinite(heights).any():
         unit = (heights - bottom) / (top - bottom)
         slopes = np.gradient(np.nan_to_num(unit, nan=1.0), np.linspace(0, 1, len(y)), np.linspace(0, 1, len(x)))
@@ -143,14 +143,14 @@ def surface(
         ax.scatter(*sheet.diverged.T, top, label=sheet.diverged_label, depthshade=False, **_DIVERGED)
         ax.legend(loc="upper right", fontsize=8)
     ticks, texts = scale.ticks(7)
-    ax.set_zticks(scale.height(ticks), texts)
+    ax.set_zticks(scale.height(ticks), texts, ha="left")
     ax.set(xlim=sheet.x[[0, -1]], ylim=sheet.y[[0, -1]], zlim=(bottom, top))
     labels = axis_label(result, "x"), axis_label(result, "y"), value_label(result, variable)
     for axis, label in zip((ax.xaxis, ax.yaxis, ax.zaxis), labels, strict=True):
         axis.set_label_text(label, size=9)
-        axis.labelpad = 2 if axis is ax.zaxis else -4
+        axis.labelpad = 2 * max(map(len, texts)) - 5 if axis is ax.zaxis else -4
         axis.set_pane_color((1, 1, 1, 0))
-        axis.set_tick_params(labelsize=8, pad=1 if axis is ax.zaxis else -2)
+        axis.set_tick_params(labelsize=8, pad=-3 if axis is ax.zaxis else -2)
         if axis is not ax.zaxis:
             axis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
     ax.view_init(elev=28, azim=-58)
@@ -177,7 +177,7 @@ def add_colorbar(axes: Sequence[Axes], scale: Scale, label: str) -> None:
 
 
 def compare(
-    results: Mapping[str, xr.Dataset],
+    results: Titled,
     *,
     views: Sequence[View] = ("surface", "contour"),
     variable: str = "loss",
@@ -185,16 +185,19 @@ def compare(
     levels: Sequence[float] | None = None,
 ) -> Figure:
     """Titled surfaces side by side, a row for each view, all on one scale."""
-    if not results:
-        raise LosslandError("there is nothing to compare")
+    results = titled(results)
     scale = scale or shared_scale(list(results.values()), variable)
-    sheet = figure(4.2 * len(results) + 1.1, 3.9 * len(views))
+    sheet = figure(4.3 * len(results) + 1.5, 3.9 * len(views))
     cells = sheet.add_gridspec(len(views), len(results))
     for column, (title, result) in enumerate(results.items()):
         for row, view in enumerate(views):
             ax = sheet.add_subplot(cells[row, column], projection="3d" if view == "surface" else None)
             options: dict[str, Any] = {"variable": variable, "scale": scale, "colorbar": False}
-            options["title"] = None if row else title
+            options["title"] = title
             surface(result, ax, **options) if view == "surface" else contour(result, ax, levels=levels, **options)
+            ax.title.set_visible(not row)
+            if view == "contour":
+                # The layout leaves too little room for the label of a square that is centred in its cell.
+                ax.set_anchor("W")
     add_colorbar(sheet.axes, scale, value_label(result, variable))
     return sheet

@@ -13,6 +13,8 @@ from .scales import Scale, shared_scale, values_of
 from .sheets import axis_label, computed, value_label
 from .style import axes_or_new, literal
 
+_BAND = "± 2 standard errors"
+
 
 def curve(
     result: xr.Dataset,
@@ -40,7 +42,8 @@ def curve(
     (drawn,) = ax.plot(x, np.where(np.isfinite(y), y, np.nan), label=label and literal(label), **line)
     if f"{variable}_stderr" in result:
         error = 2 * result[f"{variable}_stderr"].values
-        ax.fill_between(x, y - error, y + error, color=drawn.get_color(), alpha=0.25, linewidth=0)
+        name = None if _BAND in ax.get_legend_handles_labels()[1] else _BAND
+        ax.fill_between(x, y - error, y + error, color=drawn.get_color(), alpha=0.25, linewidth=0, label=name)
     _mark_diverged(ax, x[~np.isfinite(y)], drawn.get_color())
     if (scale or shared_scale([result], variable)).log:
         ax.set_yscale("log")
@@ -51,7 +54,7 @@ def curve(
     ax.set(xlabel=axis_label(result, along), ylabel=value_label(result, variable))
     if not done.all():
         ax.set_title(f"unfinished: {done.sum()} of {len(done)} points", loc="right", fontsize=9)
-    if label:
+    if ax.get_legend_handles_labels()[1]:
         ax.legend(frameon=False, fontsize=9)
     return ax
 

@@ -2,28 +2,24 @@
 
 import html
 import json
-from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from ..errors import FilePath, LosslandError
+from ..errors import FilePath
 from ..files import check_writable, write_atomically
 from .scales import Scale, number, shared_scale, values_of
-from .sheets import Sheet, computed
+from .sheets import Sheet, Titled, computed, sampling_note, titled
 
 
-def save_html(
-    results: Mapping[str, xr.Dataset], path: FilePath, *, variable: str = "loss", scale: Scale | None = None
-) -> None:
+def save_html(results: Titled, path: FilePath, *, variable: str = "loss", scale: Scale | None = None) -> None:
     """Titled surfaces or curves side by side, to rotate, hover over, and switch to a log scale."""
     from plotly.offline import get_plotlyjs
 
     check_writable(path, ".html")
-    if not results:
-        raise LosslandError("there is nothing to show")
+    results = titled(results)
     everything = list(results.values())
     scale = scale or shared_scale(everything, variable)
     scales = {"log" if scale.log else "linear": scale}
@@ -50,6 +46,7 @@ def _panel(title: str, result: xr.Dataset, variable: str) -> dict[str, Any]:
     values = values_of(result, variable)
     done = computed(result, values)
     counts = {"NaN or infinite": (done & ~np.isfinite(values)).sum(), "not computed": (~done).sum()}
+    notes = [sampling_note(result), *(f"{what} ({int(count)})" for what, count in counts.items() if count)]
     dims = [dim for dim in ("y", "x") if values.sizes.get(dim, 1) > 1] or ["x"]
     names = [name for name, other in result.items() if set(other.dims) == set(values.dims)]
     shown = result[names].squeeze([dim for dim in values.dims if dim not in dims]).sortby(dims).transpose(*dims)
@@ -64,7 +61,7 @@ def _panel(title: str, result: xr.Dataset, variable: str) -> dict[str, Any]:
         lines.append(np.char.add(f"{label}: ", np.vectorize(number)(shown[name])))
     return {
         "title": title,
-        "note": "; ".join(f"{what} ({int(count)})" for what, count in counts.items() if count),
+        "note": "; ".join(filter(None, notes)),
         "axes": [shown[dim].values.tolist() for dim in dims[::-1]],
         "labels": [html.escape(result[dim].attrs.get("long_name", f"direction {dim}")) for dim in dims[::-1]],
         "values": np.where(np.isfinite(shown[variable]), shown[variable], None).tolist(),  # type: ignore[call-overload]

@@ -58,6 +58,11 @@ class Scale:
         clipped = np.clip(values, self.low, self.high)
         return np.log10(clipped) if self.log else clipped
 
+    def uncut_height(self, values: np.ndarray) -> np.ndarray:
+        """Heights to interpolate, since cutting them first would move the rim. NaN where not finite."""
+        heights = np.log10(np.maximum(values, self.low / 100)) if self.log else values
+        return np.where(np.isfinite(values), heights, np.nan)
+
     def ticks(self, most: int) -> tuple[np.ndarray, list[str]]:
         """Values and labels for an axis. An end at which the data is cut says so."""
         values = self.levels(most)
@@ -66,7 +71,8 @@ class Scale:
         cut_low, cut_high = self.extend in ("min", "both"), self.extend in ("max", "both")
         kept = values[(share >= 0.1 * cut_low) & (share <= 1 - 0.1 * cut_high)]
         marks = [(self.low, "≤")] * cut_low + [(value, "") for value in kept] + [(self.high, "≥")] * cut_high
-        return np.array([value for value, _ in marks]), [sign + number(value) for value, sign in marks]
+        texts = [sign + number(float(f"{value:.3g}") if sign and self.log else value) for value, sign in marks]
+        return np.array([value for value, _ in marks]), texts
 
     def levels(self, most: int = _MOST_LEVELS) -> np.ndarray:
         """At most this many round values within the scale."""
@@ -94,7 +100,8 @@ def shared_scale(
     values = np.concatenate([values_of(result, variable).values.ravel() for result in results]).astype(float)
     values = values[np.isfinite(values)]
     values = values if values.size else np.array([0.0, 1.0])
-    positive = values[values > 0]
+    # What rounding leaves of an exact zero would take up most of a log scale.
+    positive = values[values > np.clip(1e-7 * np.median(values), 0, 1e-10)]
     if log is None:
         is_loss = variable.endswith("loss") and values.min() >= 0 and positive.size > 0
         log = bool(is_loss and positive.max() >= _LOG_FROM_RATIO * positive.min())

@@ -1,5 +1,6 @@
 """The part of a 2-D result that can be drawn, finished or not."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,7 +12,23 @@ from ..errors import LosslandError
 from .scales import values_of
 from .style import literal
 
+Titled = Mapping[str, xr.Dataset] | Sequence[xr.Dataset] | xr.Dataset
 _SMOOTH_SIDE = 100
+
+
+def titled(results: Titled) -> dict[str, xr.Dataset]:
+    """Results by title. One alone has none, and those of a list are numbered."""
+    if isinstance(results, xr.Dataset):
+        return {"": results}
+    if not results:
+        raise LosslandError("there is nothing to show")
+    return {str(i): one for i, one in enumerate(results, 1)} if isinstance(results, Sequence) else dict(results)
+
+
+def sampling_note(result: xr.Dataset) -> str:
+    if "loss_stderr" not in result or not (result["loss_stderr"] > 0).any():
+        return ""
+    return f"sampled: {float(result['examples'].where(result['examples'] > 0).mean()):,.0f} examples a point"
 
 
 def axis_label(result: xr.Dataset, axis: str) -> str:
@@ -36,6 +53,7 @@ class Sheet:
     z: np.ndarray
     diverged: np.ndarray
     share_done: float
+    sampling: str
 
     @classmethod
     def of(cls, result: xr.Dataset, variable: str) -> Self:
@@ -47,7 +65,7 @@ class Sheet:
         bad_rows, bad_columns = np.nonzero(done.values & ~np.isfinite(z))
         rows, columns = _finished_lattice(done.values)
         diverged = np.column_stack([x[bad_columns], y[bad_rows]])
-        return cls(x[columns], y[rows], z[np.ix_(rows, columns)], diverged, float(done.mean()))
+        return cls(x[columns], y[rows], z[np.ix_(rows, columns)], diverged, float(done.mean()), sampling_note(result))
 
     @property
     def diverged_label(self) -> str:
@@ -55,7 +73,7 @@ class Sheet:
 
     def title(self, title: str | None) -> str:
         note = f"unfinished: {np.floor(100 * self.share_done):.0f}% computed" if self.share_done < 1 else ""
-        return "\n".join(filter(None, [literal(title or ""), note]))
+        return "\n".join(filter(None, [literal(title or ""), self.sampling, note]))
 
     def refined(self, heights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each cell cut into smaller ones on the same bilinear patch, so that colour and shade vary within it."""

@@ -17,8 +17,9 @@ def spectrum(result: xr.Dataset, ax: Axes | None = None, *, label: str | None = 
     (drawn,) = ax.plot(x, y, label=label and literal(label), **line)
     if has_density:
         # Below a hundredth of one eigenvalue's bump there is only the tail of the smoothing.
-        one = 0.4 / (result.sizes["parameter"] * result["density"].attrs["smoothing_width"])
-        ax.set_yscale("log")
+        width = result["density"].attrs["smoothing_width"]
+        one = 0.4 / (result.sizes["parameter"] * width)
+        ax.set(yscale="log", ylabel=f"density, smoothed by a Gaussian of width {width:.2g}")
         ax.set_ylim(one / 100, 4 * ax.dataLim.y1)
     else:
         ax.set_yticks([])
@@ -35,6 +36,6 @@ def spectrum(result: xr.Dataset, ax: Axes | None = None, *, label: str | None = 
                 "transform": ax.get_xaxis_transform(),
             }
             ax.plot(values[chosen], np.full(chosen.sum(), 0.03), "^", label=name, **marks)
-    ax.set(xlabel="eigenvalue of the Hessian", ylabel="density" if has_density else "")
+    ax.set_xlabel(f"eigenvalue of the Hessian over {result.sizes['parameter']:,} parameters")
     ax.legend(frameon=False, fontsize=8)
     return ax
