@@ -27,11 +27,8 @@ def values_of(result: xr.Dataset, variable: str) -> xr.DataArray:
 
 def number(value: float) -> str:
     """Short for a round value, yet long enough to tell close levels apart."""
-    return (
-        f"{value:.{7 if value < 1e4 or value % 1e4 else 4}g}".replace("e+0", "e")
-        .replace("e+", "e")
-        .replace("e-0", "e-")
-    )
+    digits = 4 if 1e4 <= value < np.inf and not value % 1e4 else 7
+    return f"{value:.{digits}g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
 
 
 @dataclass(frozen=True)
