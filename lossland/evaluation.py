@@ -78,7 +78,7 @@ class Evaluator:
 
     def _fitting_batch_size(self) -> int:
         """As many examples as keep the largest activation in a core's cache, or fill an accelerator."""
-        example = next(self.data(1))
+        example = jax.eval_shape(lambda batch: batch, next(self.data(1)))
         probe = jax.tree.map(lambda a: jax.ShapeDtypeStruct((_PROBE_SIZE, *a.shape[1:]), a.dtype), example)
         jaxpr = jax.make_jaxpr(self.batch_means)(self.weights, probe)
         arrays = [*jax.tree.leaves(probe), *programs.operands(jaxpr)]

@@ -42,7 +42,7 @@ class Grid:
 
     def position(self, point: int | np.ndarray) -> np.ndarray:
         """(x,) or (x, y), on the last axis."""
-        indices = np.unravel_index(point, self.shape)
+        indices: Any = np.unravel_index(point, self.shape)
         return np.stack([v[i] for v, i in zip(self.coords.values(), indices, strict=True)][::-1], axis=-1)
 
     def centre(self) -> tuple[int, ...]:

@@ -29,7 +29,8 @@ def test_a_linear_unit_trains_to_linear_regression(points, key):
 def test_a_sigmoid_unit_trains_to_logistic_regression(points, key):
     x, labels = points[0], (points[1] > 0).astype(int)
     params = ll.train(ll.Objective(MLP((3, 1))), (x, labels), FULL_BATCH, key).params
-    fit = LogisticRegression(C=1e12, tol=1e-10).fit(x.astype(float), labels)
+    # Heavy weights leave the penalty nothing to say, whatever this version calls its parameter.
+    fit = LogisticRegression(tol=1e-10).fit(x.astype(float), labels, sample_weight=np.full(200, 1e12))
     unit = MLP((3, 1), output_activation="sigmoid")
     np.testing.assert_allclose(unit.apply(params, x)[:, 0], fit.predict_proba(x)[:, 1], atol=1e-3)
 
