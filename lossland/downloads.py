@@ -73,6 +73,9 @@ def fetch(name: str, *, mirror: str | None = None) -> list[Path]:
             try:
                 paths.append(Path(_cache(mirror).fetch(file, downloader=pooch.HTTPDownloader(progressbar=meter))))
             except OSError as error:
+                # pooch leaves the connection of a refused request open.
+                if (response := getattr(error, "response", None)) is not None:
+                    response.close()
                 raise LosslandError(f"cannot download {file}: {error}") from None
             except ValueError:
                 raise LosslandError(f"the download of {file} has the wrong checksum, and was discarded") from None

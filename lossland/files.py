@@ -31,7 +31,7 @@ def check_new(path: FilePath, overwrite: bool) -> None:
         raise LosslandError(f"{path} exists; choose another name, or replace it with --overwrite")
 
 
-def write_atomically(path: FilePath, content: bytes | memoryview) -> None:
+def write_atomically(path: FilePath, content: bytes) -> None:
     """Afterwards the file holds either all of `content` or what it held before."""
     path = Path(path).resolve()
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")

@@ -46,7 +46,8 @@ def save(result: xr.Dataset, path: FilePath) -> None:
     """Write a result, atomically."""
     stamped = result.assign_attrs({"format_version": FORMAT_VERSION} | result.attrs)
     # Built in memory: HDF5 does not recover from a disk that fills while it writes.
-    write_atomically(path, stamped.to_netcdf(engine="h5netcdf"))
+    # A copy: left in a traceback, xarray's view of its buffer crashes Python 3.12's garbage collector.
+    write_atomically(path, bytes(stamped.to_netcdf(engine="h5netcdf")))
 
 
 def load(path: FilePath) -> xr.Dataset:

@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import threading
 from functools import partial
@@ -38,6 +39,7 @@ def test_a_fetched_file_is_kept_and_not_fetched_again(cli, mirror):
 def test_a_missing_or_altered_file_is_refused_and_not_kept(refused, mirror):
     address, folder = mirror
     assert "404" in refused("fetch cifar10 --mirror", address)
+    gc.collect()  # A connection left open would warn here.
     (folder / NAME).write_bytes(CONTENT[:-1])
     assert "wrong checksum" in refused("fetch cifar10 --mirror", address)
     with pytest.raises(ll.MissingData, match="lossland fetch cifar10"):

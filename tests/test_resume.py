@@ -1,4 +1,5 @@
 import errno
+import gc
 import os
 import signal
 import subprocess
@@ -90,3 +91,4 @@ def test_a_full_disk_leaves_the_last_good_file(tmp_path, monkeypatch):
         Q.surface(out=tmp_path / "s.nc")
     assert 0 < np.count_nonzero(ll.load(tmp_path / "s.nc")["examples"]) < 15
     assert not list(tmp_path.glob(".*.partial"))
+    gc.collect()  # What the failed save left behind must not crash the interpreter.
