@@ -3,7 +3,6 @@
 The losses take about an hour on two cores, and are kept under results/coverage.
 """
 
-from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,6 @@ from lossland.workers import Device, Workers
 from .common import cifar, li_net, reference
 
 GRID, TOLERANCE, SEEDS = Grid(*[np.linspace(-1, 1, 51)] * 2), 0.01, 50
-Losses = Callable[[Iterable[int]], dict[int, np.ndarray]]
 
 
 def spiral(count: int = 40) -> list[int]:
@@ -29,8 +27,8 @@ def spiral(count: int = 40) -> list[int]:
     return (51 * rows + columns).tolist()
 
 
-def _replay(name: str, losses_at: Losses, anchors: dict[int, np.ndarray]) -> None:
-    labels, exact, rows = cifar()[1], losses_at(spiral()), []
+def _replay(name: str, exact: dict[int, np.ndarray], anchors: dict[int, np.ndarray]) -> None:
+    labels, rows = cifar()[1], []
     for seed in range(SEEDS):
         sampler = Sampler(GRID, len(labels), labels, [1, seed], TOLERANCE, TOLERANCE, 16)
         for point, losses in exact.items():
@@ -60,17 +58,35 @@ def _check(name: str, workers: Workers) -> None:
     surface = ll.load("figures/li2018.nc").sel(net="plain" if "noshort" in name else "residual")
     stages = Sampler(GRID, len(data[1]), data[1], [0], TOLERANCE, TOLERANCE, 16).stages
     anchors = [point for point in np.concatenate(stages[:2]) if surface["examples"].values.flat[point] == len(data[1])]
-    _replay(name, lambda points: dict(workers.in_order(losses, points)), dict(workers.in_order(losses, anchors)))
-    print(f"  {'':18}{_needed_of(50_000, surface, len(data[1]))}")
+    at_anchors = dict(workers.in_order(losses, anchors))
+    _replay(name, dict(workers.in_order(losses, spiral())), at_anchors)
+    _extrapolate(surface, at_anchors)
 
 
-def _needed_of(larger: int, surface: xr.Dataset, size: int) -> str:
-    """An extrapolation: each point keeps its variance per example, and each anchor takes all of the data."""
+def _extrapolate(surface: xr.Dataset, anchors: dict[int, np.ndarray], copies: int = 5) -> None:
+    """Examples a point for `copies` times the data, if each point keeps its variance per example.
+
+    With more data fewer anchors pay, so the sampler is replayed on copies of their losses. Beside an anchor that it
+    drops, a point needs what that anchor then needed.
+    """
+    labels = np.tile(cifar()[1], copies)
+    larger, size = len(labels), len(labels) // copies
     examples, stderr, loss = (surface[name].values.ravel() for name in ("examples", "loss_stderr", "loss"))
     variance = stderr**2 / np.maximum(1 / examples - 1 / size, 1e-12)
     needed = np.maximum(examples, 1 / ((TOLERANCE * (1 + loss)) ** 2 / np.maximum(variance, 1e-12) + 1 / larger))
     needed = np.where(examples == size, larger, needed)
-    return f"{examples.mean():.0f} examples a point of {size:,}; extrapolated, {needed.mean():.0f} of {larger:,}"
+
+    sampler, dropped = Sampler(GRID, larger, labels, [0], TOLERANCE, TOLERANCE, 16), np.zeros(GRID.size)
+    copied = {point: np.tile(losses, copies) for point, losses in anchors.items()}
+    for point, losses in copied.items():
+        dropped[point] = sampler.sample(point, losses[:, None].__getitem__, copied).examples % larger
+    lattice = surface["loss"].copy(data=dropped.reshape(GRID.shape))[::5, ::5]
+    share, instead = (v.interp_like(surface["loss"]).values.ravel() for v in (1.0 * (lattice > 0), lattice))
+    print(
+        f"  {'':18}{examples.mean():.0f} examples a point of {size:,}, with {len(anchors)} anchors. Extrapolated to "
+        f"{larger:,}: {np.mean((1 - share) * needed + instead):.0f} with {len(anchors) - np.count_nonzero(dropped)} "
+        f"anchors, or {needed.mean():.0f} if all stayed"
+    )
 
 
 def coverage() -> None:
