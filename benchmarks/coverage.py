@@ -9,10 +9,10 @@ import numpy as np
 import xarray as xr
 
 import lossland as ll
-from lossland.evaluation import Evaluator
-from lossland.grids import Grid, Mover
-from lossland.sampling import Sampler
-from lossland.workers import Device, Workers
+from lossland.engine.evaluation import Evaluator
+from lossland.engine.workers import Device, Workers
+from lossland.landscape.grids import Grid, Mover
+from lossland.landscape.sampling import Sampler
 
 from .common import cifar, li_net, reference
 

@@ -18,11 +18,11 @@ from pyhessian import hessian
 from scipy.sparse.linalg import eigsh
 
 import lossland as ll
-from lossland import lanczos
-from lossland.evaluation import Evaluator
-from lossland.formats import torch_names
-from lossland.hessians import Hessian
-from lossland.workers import Workers
+from lossland.curvature import lanczos
+from lossland.curvature.hessians import Hessian
+from lossland.engine.evaluation import Evaluator
+from lossland.engine.workers import Workers
+from lossland.store import torch_names
 
 from .common import REPEATS, as_torch, cifar, mlp_twins, report, seconds
 from .torch_nets import ResNet

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import tyro
 
 from ..errors import LosslandError, LosslandWarning
-from ..files import check_new, check_writable
+from ..store.files import check_new, check_writable
 
 
 @dataclass

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import LosslandError, LosslandWarning
-from ..files import check_writable
+from ..store.files import check_writable
 
 
 @dataclass
@@ -153,7 +153,7 @@ def _call(name: str) -> Any:
 
 
 def first_examples(data: Any, count: int | None) -> Any:
-    from ..batches import length, take
+    from ..engine.batches import length, take
 
     if count is not None and not 1 <= count <= length(data):
         raise LosslandError(f"--examples must be from 1 to the data's {length(data)}; got {count}")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import LosslandError
-from ..files import check_new, check_writable
+from ..store.files import check_new, check_writable
 from .inputs import Inputs, Problem, parse_range
 
 
@@ -35,8 +35,8 @@ class Surface(Inputs):
 
         import lossland as ll
 
-        from ..grids import check_grid_size
-        from ..sampling import check_tolerances
+        from ..landscape.grids import check_grid_size
+        from ..landscape.sampling import check_tolerances
 
         check_grid_size(*(count for *_, count in ranges.values()))
         check_tolerances(self.rtol, self.atol)
@@ -76,7 +76,7 @@ class Surface(Inputs):
 
         import lossland as ll
 
-        from ..formats.torch_names import parameter_names
+        from ..store.torch_names import parameter_names
 
         if self.directions or self.save_directions:
             parameter_names(problem.net)
@@ -96,7 +96,7 @@ class Surface(Inputs):
 def _holds(path: Path, directions: tuple[Any, ...], net: Any) -> bool:
     import lossland as ll
 
-    from ..trees import digest
+    from ..params.trees import digest
 
     try:
         return digest(ll.load_directions(path, net)) == digest(directions)
@@ -124,8 +124,8 @@ class Spectrum(Inputs):
 
         import lossland as ll
 
-        from .. import trees
-        from ..layout import roles
+        from ..params import trees
+        from ..params.layout import roles
 
         check_new(self.out, self.overwrite)
         problem = self.problem()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import LosslandError
-from ..files import check_writable
+from ..store.files import check_writable
 from .allocator import reuse_freed_memory
 from .inputs import first_examples
 

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from ..errors import FilePath
-from ..files import check_writable, write_atomically
+from ..store.files import check_writable, write_atomically
 from .scales import Scale, number, shared_scale, values_of
 from .sheets import Sheet, Titled, computed, sampling_note, titled
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ..errors import FilePath, LosslandError
-from ..files import check_writable, write_atomically
+from ..store.files import check_writable, write_atomically
 from .landscapes import contour
 from .style import COLOURS, axes_or_new, panels
 

@@ -1,0 +1,1 @@
+"""Hessian products, eigensolvers, spectra and maps."""

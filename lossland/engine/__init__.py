@@ -1,0 +1,1 @@
+"""A loss, its data and its devices, checked and compiled once."""

@@ -1,0 +1,45 @@
+"""How large a gradient is, layer by layer."""
+
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..params import trees
+from ..params.layout import is_statistic
+from ..params.layout_rules import Unsettled, rule_for
+from ..params.trees import Leaf, PyTree
+
+
+def gradient_norms(gradient: PyTree, groups: Mapping[str, str | Sequence[str]] | None = None) -> dict[str, Array]:
+    """The Euclidean norm of each layer of a gradient pytree, by path. Works under `jit` and `vmap`.
+
+    A layer is a container of arrays, such as a weight with its bias; a stack of layers gives one norm each.
+    `groups` maps names to path patterns, to get one norm a group instead. Running statistics are left out.
+    """
+    found = [leaf for leaf in trees.leaves(gradient) if leaf.is_float and not is_statistic(leaf)]
+    if groups is not None:
+        chosen = {name: trees.select(found, patterns) for name, patterns in groups.items()}
+        return {name: _norm([a for a, b in zip(found, mask, strict=True) if b], 0) for name, mask in chosen.items()}
+    layers: dict[str, list[Leaf]] = {}
+    for leaf in found:
+        layers.setdefault("/".join(leaf.names[:-1]) or leaf.path, []).append(leaf)
+    return {name: _norm(members, _stack_rank(members, found)) for name, members in layers.items()}
+
+
+def _stack_rank(layer: Sequence[Leaf], everything: Sequence[Leaf]) -> int:
+    try:
+        ranks = [len(leaf.shape) - max(rule_for(leaf, everything).layer_rank, 1) for leaf in layer]
+    except Unsettled:
+        return 0
+    rank = max(min(ranks), 0)
+    stacks = {leaf.shape[:rank] for leaf in layer}
+    return rank if len(stacks) == 1 else 0
+
+
+def _norm(members: Sequence[Leaf], stack_rank: int) -> Array:
+    parts = [jnp.reshape(trees.widen(leaf.value), (*leaf.shape[:stack_rank], -1)) for leaf in members]
+    values = jnp.concatenate(parts, axis=-1)
+    # Scaled first: the squares of a vanishing or exploding gradient leave the range of a float.
+    largest = jnp.abs(values).max(-1, keepdims=True)
+    return largest[..., 0] * jnp.linalg.norm(values / jnp.where(largest > 0, largest, 1), axis=-1)

@@ -1,0 +1,242 @@
+"""Lines and planes that pass through trained models, with those models placed on them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+
+from ..engine.evaluation import Evaluator, Loss
+from ..engine.workers import Workers
+from ..errors import LosslandError, check_at_least
+from ..params import trees
+from ..params.layout import is_statistic
+from ..params.trees import PyTree
+from ..store import results
+from .directions import still
+from .grids import VaryingState
+from .surfaces import surface
+
+_MARGIN = 0.25
+# Rounding to float32 moves a point this far, relative to its norm.
+_ROUNDING = 4 * float(np.finfo(np.float32).eps)
+
+
+def recomputed(statistics: Callable[[PyTree, Any], PyTree], batch: Any) -> VaryingState:
+    """A `state=` that is `statistics(params, batch)` at each point. For our nets that is `loss.calibrate`."""
+    return VaryingState("recomputed", lambda params, _, batch: statistics(params, batch), batch)
+
+
+@dataclass(frozen=True)
+class Plane:
+    """`origin + x*dx + y*dy`, and a path of models with their `positions` on it and `distances` from it.
+
+    `explained` is each axis's share of the path's variance. `state` is what `surface` should be given:
+    statistics that move with the weights, or fixed ones.
+    """
+
+    origin: PyTree
+    directions: tuple[PyTree, ...]
+    state: PyTree
+    path: Sequence[PyTree]
+    states: Sequence[PyTree]
+    positions: np.ndarray
+    distances: np.ndarray
+    labels: tuple[str, ...]
+    explained: np.ndarray
+
+    def surface(self, loss: Loss, data: Any, *, points: int = 41, **options: Any) -> xr.Dataset:
+        """`lossland.surface`, by default on about `points` a side around the path, with the path in the result.
+
+        "path_loss" is each model's own loss, which off the plane is not the loss under its position.
+        """
+        axes = "xy"[: len(self.directions)]
+        for axis, along in zip(axes, self.positions.T, strict=True):
+            reach = _MARGIN * max(np.ptp(along), np.ptp(self.positions, axis=0).max() / 2)
+            options.setdefault(axis, _through_zero(along.min() - reach, along.max() + reach, points, len(axes) == 1))
+        state = options.setdefault("state", self.state)
+
+        def guarded(params: PyTree, *rest: Any) -> Any:
+            return loss(_floored(params, least), *rest)
+
+        least = _least_variances(self.path, marked_only=True)
+        result = surface(guarded if least else loss, self.origin, data, self.directions, **options)
+        with Workers(options.get("devices"), options.get("precision", "highest")) as workers:
+            states = self.states
+            if states[0] is None:
+                varies = isinstance(state, VaryingState)
+                states = [
+                    state.at(p, at, state.inputs) if varies else state
+                    for p, at in zip(self.path, self.positions, strict=True)
+                ]
+            evaluator = Evaluator(loss, self.path[0], data, states[0], options.get("batch_size"), workers)
+            own = [(trees.split(p)[0], trees.split(s)[0]) for p, s in zip(self.path, states, strict=True)]
+            result["path_loss"] = (
+                "snapshot",
+                [evaluator.shared_mean(evaluator.means, workers.place(w))[0] for w in own],
+            )
+        result["path_distance"] = "snapshot", self.distances
+        for axis, along, label in zip(axes, self.positions.T, self.labels, strict=True):
+            result[f"path_{axis}"], result[axis].attrs["long_name"] = ("snapshot", along), label
+        if options.get("out") is not None and workers.host == 0:
+            results.save(result, options["out"])
+        return result
+
+
+def _through_zero(low: float, high: float, points: int, and_one: bool) -> np.ndarray:
+    """About `points` even steps that cover the range, and meet the models at 0 and, on a line, at 1."""
+    check_at_least(2, points=points)
+    step = (high - low) / (points - 1)
+    step = 1 / math.ceil(1 / step) if and_one else step
+    return step * np.arange(math.floor(low / step), math.ceil(high / step) + 1)
+
+
+def plane_through(models: Sequence[PyTree], states: Sequence[PyTree] | None = None) -> Plane:
+    """The line through two models, at x = 0 and x = 1, or the plane through three.
+
+    The plane's axes are orthonormal, with the first model at the origin and the second on the x axis.
+    """
+    if len(models) not in (2, 3):
+        raise LosslandError(f"give two or three checkpoints; got {len(models)}")
+    offsets, noise = _offsets(models, models[0], "checkpoint")
+    length = np.linalg.norm(offsets[1])
+    if length <= noise:
+        raise LosslandError("the first two checkpoints are the same, so they span no line")
+    if len(models) == 2:
+        return _spanned(models, states, 0, np.array([[0.0, 1.0]]), offsets, ["first (0) to second (1) checkpoint"])
+    across = np.array([0, -offsets[1] @ offsets[2] / length**2, 1])
+    height = np.linalg.norm(across @ offsets)
+    if height <= noise * np.abs(across).sum():
+        raise LosslandError("the three checkpoints lie on a line, so they span no plane; give two of them")
+    mixtures = np.array([[0, 1 / length, 0], across / height])
+    return _spanned(models, states, 0, mixtures, offsets, ["distance along checkpoints 1 to 2", "distance across"])
+
+
+def pca_plane(path: Sequence[PyTree], states: Sequence[PyTree] | None = None) -> Plane:
+    """The plane through a path's last model along its two principal components (Li et al. 2018).
+
+    It works on the snapshots' Gram matrix, so it holds the path in float64 and no d x d matrix.
+    """
+    if len(path) < 3:
+        raise LosslandError(f"a PCA plane needs a path of three or more snapshots; got {len(path)}")
+    offsets, noise = _offsets(path, path[-1], "snapshot")
+    centring = np.eye(len(path)) - 1 / len(path)
+    variances, vectors = np.linalg.eigh(centring @ (offsets @ offsets.T) @ centring)
+    if variances[-2] <= max(len(path) * noise**2, 1e-13 * variances[-1]):
+        raise LosslandError("the path's snapshots lie on a line, so they span no plane")
+    top = vectors[:, [-1, -2]] / np.sqrt(variances[[-1, -2]])
+    mixtures = (top * np.where(top[0] > top[-1], 1, -1)).T @ centring
+    explained = variances[[-1, -2]] / variances.sum()
+    labels = [f"principal component {rank + 1} ({share:.1%} of variance)" for rank, share in enumerate(explained)]
+    return _spanned(path, states, len(path) - 1, mixtures, offsets, labels)
+
+
+def project_path(path: Sequence[PyTree], directions: Sequence[PyTree], states: Sequence[PyTree] | None = None) -> Plane:
+    """A path on the plane through its last model along any two directions, with that model's statistics."""
+    if len(path) < 2 or len(directions) != 2:
+        raise LosslandError(f"give two or more snapshots and two directions; got {len(path)} and {len(directions)}")
+    states = _states(path, states)
+    offsets, _ = _offsets(path, path[-1], "snapshot")
+    axes = np.array([_flat(path[-1], direction, "a direction") for direction in directions])
+    positions, distances, explained = _placed(offsets, axes)
+    labels = tuple(f"direction {name} ({share:.2%} of variance)" for name, share in zip("xy", explained, strict=True))
+    return Plane(path[-1], tuple(directions), states[-1], path, states, positions, distances, labels, explained)
+
+
+def _states(path: Sequence[PyTree], states: Sequence[PyTree] | None) -> Sequence[PyTree]:
+    if states is not None and len(states) != len(path):
+        raise LosslandError(f"{len(path)} models need as many states; got {len(states)}")
+    return [None] * len(path) if states is None else states
+
+
+def _flat(like: PyTree, tree: PyTree, what: str) -> np.ndarray:
+    """The trained numbers. Running statistics have no part in the geometry."""
+    pairs = zip(filter(trees.is_numeric, trees.leaves(like)), trees.aligned(like, tree, what), strict=True)
+    return np.concatenate([v.ravel() for leaf, v in pairs if leaf.is_float and not is_statistic(leaf)], dtype=float)
+
+
+def _offsets(models: Sequence[PyTree], origin: PyTree, what: str) -> tuple[np.ndarray, float]:
+    rows = np.array([_flat(origin, model, f"{what} {index}") for index, model in enumerate(models, start=1)])
+    if not np.isfinite(rows).all():
+        raise LosslandError(f"{what} {np.isfinite(rows).all(1).argmin() + 1} holds NaN or infinite weights")
+    noise = _ROUNDING * max(map(np.linalg.norm, rows))
+    rows -= _flat(origin, origin, what)
+    return rows, noise
+
+
+def _placed(offsets: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Positions by least squares, distances from the plane, and each axis's share of the path's variance."""
+    gram = axes @ axes.T
+    if np.linalg.matrix_rank(gram, rtol=1e-12) < len(axes):
+        raise LosslandError("the directions are parallel or zero, so they span no plane")
+    positions = np.linalg.solve(gram, axes @ offsets.T).T
+    distances = np.array(
+        [np.linalg.norm(row - position @ axes) for row, position in zip(offsets, positions, strict=True)]
+    )
+    return positions, distances, positions.var(0) * np.diag(gram) / offsets.var(0).sum()
+
+
+def _mixed(models: Sequence[PyTree], origin: PyTree, mixture: np.ndarray) -> PyTree:
+    """The sum of `mixture[i] * (models[i] - origin)`, statistics included."""
+    columns = iter(zip(*(trees.aligned(origin, model, "a model") for model in [origin, *models]), strict=True))
+    values = []
+    for leaf in trees.leaves(origin):
+        base, *others = next(columns) if trees.is_numeric(leaf) else [None]
+        if base is None:
+            values.append(still(leaf))
+        else:
+            values.append(np.tensordot(mixture, np.array(others, float) - base, 1).astype(base.dtype))
+    return jax.tree.unflatten(jax.tree.structure(origin), values)
+
+
+def _spanned(
+    models: Sequence[PyTree],
+    states: Sequence[PyTree] | None,
+    at: int,
+    mixtures: np.ndarray,
+    offsets: np.ndarray,
+    labels: Sequence[str],
+) -> Plane:
+    """A plane whose directions are mixtures of the models, so that the same mixtures move the statistics."""
+    states = _states(models, states)
+    positions, distances, explained = _placed(offsets, mixtures @ offsets)
+    directions = tuple(_mixed(models, models[at], mixture) for mixture in mixtures)
+    plane = Plane(models[at], directions, None, models, states, positions, distances, tuple(labels), explained)
+    if states[at] is None:
+        return plane
+    arrays, rebuild = trees.split(states[at])
+    steps = [trees.aligned(states[at], _mixed(states, states[at], mixture), "a state") for mixture in mixtures]
+
+    def moved(_: PyTree, position: jax.Array, inputs: Any) -> PyTree:
+        arrays, steps, least = inputs
+        for distance, step in zip(position, steps, strict=True):
+            arrays = [a if s is None else a + distance.astype(s.dtype) * s for a, s in zip(arrays, step, strict=True)]
+        return _floored(rebuild(arrays), least)
+
+    return replace(plane, state=VaryingState("moved", moved, (arrays, steps, _least_variances(states))))
+
+
+def _least_variances(models: Sequence[PyTree], marked_only: bool = False) -> dict[str, np.ndarray]:
+    return {
+        same[0].path: np.min([leaf.value for leaf in same], axis=0)
+        for same in zip(*map(trees.leaves, models), strict=True)
+        if same[0].is_float and _may_be_variance(same) and (not marked_only or is_statistic(same[0]))
+    }
+
+
+def _may_be_variance(same: Sequence[trees.Leaf]) -> bool:
+    # An Equinox state does not name its arrays.
+    unnamed = any(trees.derives_from(owner, "equinox", "State") for owner in same[0].owners)
+    return "var" in same[0].path.split("/")[-1] or (unnamed and all(np.min(leaf.value) > 0 for leaf in same))
+
+
+def _floored(tree: PyTree, least: dict[str, Any]) -> PyTree:
+    """Beyond the models a moving variance would go negative, so it stops at the least that they have."""
+    values = [
+        jnp.maximum(leaf.value, least[leaf.path]) if leaf.path in least else leaf.value for leaf in trees.leaves(tree)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(tree), values)

@@ -1,0 +1,151 @@
+"""Pytrees as lists of named leaves, whichever library built them."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..errors import LosslandError
+
+PyTree = Any
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A leaf, the names on the way to it, and the containers on that way, root first."""
+
+    value: Any
+    names: tuple[str, ...]
+    owners: tuple[Any, ...]
+
+    @property
+    def path(self) -> str:
+        return "/".join(self.names) or "(root)"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(getattr(self.value, "shape", ()))
+
+    @property
+    def is_float(self) -> bool:
+        """In an Equinox or Flax module, a Python float is a setting."""
+        if isinstance(self.value, float) and not is_array(self.value):
+            return not any(derives_from(o, package, "Module") for o in self.owners for package in ("equinox", "flax"))
+        return is_array(self.value) and jnp.issubdtype(self.value.dtype, jnp.floating)
+
+    def matches(self, pattern: str) -> bool:
+        """Whether a shell-style pattern names this leaf or a container above it."""
+        return fnmatchcase(self.path, pattern) or fnmatchcase(self.path, f"{pattern}/*")
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic)
+
+
+def derives_from(value: Any, package: str, *names: str) -> bool:
+    """isinstance, without importing the package."""
+    return any(kind.__module__.split(".")[0] == package and kind.__name__ in names for kind in type(value).__mro__)
+
+
+def leaves(tree: PyTree) -> list[Leaf]:
+    """The leaves in JAX's order."""
+    return list(_walk(tree, (), ()))
+
+
+def _walk(node: Any, names: tuple[str, ...], owners: tuple[Any, ...]) -> Iterator[Leaf]:
+    children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    # Flax wraps an array in a box with one field, whose name would hide the parameter's.
+    is_box = derives_from(node, "flax", "Variable", "AxisMetadata")
+    for keys, child in children:
+        if not keys:
+            yield Leaf(node, names, owners)
+        else:
+            name = () if is_box else (jax.tree_util.keystr(keys, simple=True),)
+            yield from _walk(child, names + name, owners + (node,))
+
+
+def select(found: Sequence[Leaf], patterns: str | Sequence[str]) -> list[bool]:
+    """Which leaves any pattern names. A pattern that names none is a mistake."""
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    for pattern in patterns:
+        if not any(leaf.matches(pattern) for leaf in found):
+            examples = ", ".join(leaf.path for leaf in found[:3])
+            raise LosslandError(f"no parameter matches {pattern!r}; paths look like {examples}")
+    return [any(leaf.matches(pattern) for pattern in patterns) for leaf in found]
+
+
+def widen(value: Any) -> Any:
+    """Half-precision floats as float32, in which a small step is not rounded away."""
+    narrow = is_array(value) and jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize < 4
+    return value.astype(np.float32) if narrow else value
+
+
+def split(tree: PyTree) -> tuple[list[Any], Callable[[Sequence[Any]], PyTree]]:
+    """The leaves that jit can take, widened, and the function that rebuilds a tree around such leaves."""
+    found, structure = leaves(tree), jax.tree.structure(tree)
+    slots = [index for index, leaf in enumerate(found) if is_numeric(leaf)]
+
+    def rebuild(arrays: Sequence[Any]) -> PyTree:
+        values = [leaf.value for leaf in found]
+        for index, array in zip(slots, arrays, strict=True):
+            values[index] = array
+        return jax.tree.unflatten(structure, values)
+
+    values = [found[index].value for index in slots]
+    return [widen(value if is_array(value) else np.asarray(value)) for value in values], rebuild
+
+
+def is_numeric(leaf: Leaf) -> bool:
+    return is_array(leaf.value) or leaf.is_float
+
+
+def aligned(params: PyTree, other: PyTree, what: str) -> list[Any]:
+    """For each leaf that `split(params)` gives, the like-named float leaf of `other`; None if not a float."""
+    mine, theirs = leaves(params), {leaf.path: leaf for leaf in leaves(other)}
+    paths = {leaf.path: leaf.is_float for leaf in mine}
+    for path, leaf in theirs.items():
+        if path not in paths and leaf.is_float:
+            raise LosslandError(f"{what} has {path}, which the parameters lack")
+        if (
+            (leaf.is_float or (is_array(leaf.value) and jnp.issubdtype(leaf.value.dtype, jnp.complexfloating)))
+            and not paths.get(path, True)
+            and np.any(leaf.value)
+        ):
+            raise LosslandError(f"{what} moves {path}, which is not a real float in the parameters; convert it")
+    values: list[Any] = []
+    for leaf in filter(is_numeric, mine):
+        if not leaf.is_float:
+            values.append(None)
+        elif leaf.path not in theirs:
+            raise LosslandError(f"{what} lacks {leaf.path}")
+        elif theirs[leaf.path].shape != leaf.shape:
+            raise LosslandError(f"{what} has {leaf.path} of shape {theirs[leaf.path].shape}; expected {leaf.shape}")
+        else:
+            values.append(widen(np.asarray(theirs[leaf.path].value)))
+    return values
+
+
+def digest(tree: PyTree) -> str:
+    """A hash of the arrays' shapes, types and values. It reads a memory-mapped array piece by piece."""
+    total = hashlib.sha256()
+    for value in numbers(tree):
+        total.update(f"{value.dtype}{value.shape}".encode())
+        rows = np.atleast_1d(value)
+        step = max(1, 2**22 * len(rows) // max(rows.nbytes, 1))
+        for start in range(0, len(rows), step):
+            total.update(rows[start : start + step].tobytes())
+    return total.hexdigest()[:32]
+
+
+def numbers(tree: PyTree) -> Iterator[np.ndarray]:
+    """Every number in a tree as a NumPy array, with random keys as their bits."""
+    for value in jax.tree.leaves(tree):
+        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            value = jax.random.key_data(value)
+        if is_array(value) or isinstance(value, int | float):
+            yield np.asarray(value)

@@ -1,0 +1,1 @@
+"""Results, the resumable journal, and other programs' formats."""

@@ -1,0 +1,71 @@
+"""Results as NetCDF-4 files that say how to get them again."""
+
+import json
+from importlib.metadata import version
+from typing import Any
+
+import h5py
+import jax
+import numpy as np
+import xarray as xr
+
+from ..errors import FilePath, LosslandError, reading
+from . import li_surfaces, vtp
+from .files import check_writable, write_atomically
+from .limits import check_hdf5
+
+FORMAT_VERSION = 1
+
+
+def provenance(kind: str, settings: dict[str, Any], precision: str | None = None) -> dict[str, Any]:
+    """The attributes that every result has. NetCDF takes no dict, bool or None, so those are JSON."""
+    device = jax.local_devices()[0]
+    return {
+        "format_version": FORMAT_VERSION,
+        "kind": kind,
+        "settings": as_json(settings),
+        "versions": as_json({name: version(name) for name in ("lossland", "jax", "jaxlib", "numpy")}),
+        "device": f"{device.platform}: {device.device_kind}",
+        "matmul_precision": precision or str(jax.default_matmul_precision.value or "default"),
+    }
+
+
+def as_json(value: Any) -> str:
+    def plain(item: Any) -> Any:
+        return np.asarray(item).tolist() if hasattr(item, "shape") else str(item)
+
+    return json.dumps(value, default=plain, sort_keys=True)
+
+
+def settings(result: xr.Dataset) -> dict[str, Any]:
+    """The settings that a result was made with."""
+    return dict(json.loads(result.attrs["settings"]))
+
+
+def save(result: xr.Dataset, path: FilePath) -> None:
+    """Write a result, atomically."""
+    stamped = result.assign_attrs({"format_version": FORMAT_VERSION} | result.attrs)
+    # Built in memory: HDF5 does not recover from a disk that fills while it writes.
+    # A copy: left in a traceback, xarray's view of its buffer crashes Python 3.12's garbage collector.
+    write_atomically(path, bytes(stamped.to_netcdf(engine="h5netcdf")))
+
+
+def load(path: FilePath) -> xr.Dataset:
+    """A lossland result, finished or not, or a surface file written by Li et al.'s code."""
+    with reading(path, "a lossland result or a surface file") as path:
+        with h5py.File(path, "r", locking=False) as file:
+            check_hdf5(file)
+            if "xcoordinates" in file:
+                return li_surfaces.read(file).assign_attrs(format_version=FORMAT_VERSION)
+        result = xr.load_dataset(path, engine="h5netcdf")
+        if "format_version" not in result.attrs:
+            raise LosslandError("not a lossland result or a surface file: it has no format version")
+        if result.attrs["format_version"] > FORMAT_VERSION:
+            raise LosslandError(f"has format version {result.attrs['format_version']}; upgrade lossland")
+        return result
+
+
+def export(result: xr.Dataset, path: FilePath) -> None:
+    """Write a surface for other programs: .h5 for Li et al.'s plotting code, or .vtp for ParaView."""
+    path = check_writable(path, ".h5", ".vtp")
+    (vtp if path.suffix.lower() == ".vtp" else li_surfaces).write(result, path)

@@ -1,0 +1,1 @@
+"""Objectives, recipes, the training loop, sweeps and checkpoints."""

@@ -1,0 +1,85 @@
+"""How a net is trained: optimiser, schedule, order of examples and augmentation."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from ..errors import LosslandError, check_at_least, check_choice
+
+Optimiser = Literal["sgd", "adam"]
+Schedule = Literal["cosine", "step", "constant"]
+# Li et al. divide the rate by 10 at epochs 150, 225 and 275 of 300.
+_STEP_DROPS = (150 / 300, 225 / 300, 275 / 300)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """SGD has Nesterov momentum. Gradients are clipped to norm `clip`, then `weight_decay * w` is added.
+
+    `warmup` is the share of steps over which the rate rises from zero. `augment` pads each image by an
+    eighth of its side, crops at random and flips half. The rate and the decay may be traced.
+    """
+
+    steps: int = 1500
+    batch_size: int = 128
+    learning_rate: Any = 0.1
+    optimiser: Optimiser = "sgd"
+    momentum: float = 0.9
+    weight_decay: Any = 5e-4
+    schedule: Schedule = "cosine"
+    warmup: float = 0.0
+    clip: float | None = 1.0
+    augment: bool = False
+
+    def __post_init__(self) -> None:
+        check_at_least(1, steps=self.steps, batch_size=self.batch_size)
+        rates = {name: getattr(self, name) for name in ("learning_rate", "weight_decay", "momentum", "warmup")}
+        check_at_least(0, **{name: rate for name, rate in rates.items() if isinstance(rate, int | float)})
+        check_choice("optimiser", self.optimiser, get_args(Optimiser))
+        check_choice("schedule", self.schedule, get_args(Schedule))
+        if self.clip is not None and not self.clip > 0:
+            raise LosslandError(f"clip must be positive, or None; got {self.clip}")
+
+    def rate(self, step: Any) -> Array:
+        """The learning rate at a step."""
+        done = jnp.asarray(step) / self.steps
+        shapes = {
+            "cosine": (1 + jnp.cos(jnp.pi * done)) / 2,
+            "step": 0.1 ** jnp.sum(done >= jnp.array(_STEP_DROPS)),
+            "constant": jnp.ones(()),
+        }
+        rising = jnp.minimum(1, (step + 1) / max(self.warmup * self.steps, 1))
+        return self.learning_rate * shapes[self.schedule] * rising
+
+    def transformation(self) -> optax.GradientTransformation:
+        return optax.chain(
+            optax.identity() if self.clip is None else optax.clip_by_global_norm(self.clip),
+            optax.add_decayed_weights(self.weight_decay),
+            optax.trace(self.momentum, nesterov=True) if self.optimiser == "sgd" else optax.scale_by_adam(),
+            optax.scale_by_learning_rate(self.rate),
+        )
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def batch_order(key: Array, examples: int, steps: int, batch_size: int) -> Array:
+    """Indices (steps, batch): one shuffle after another, so that no example is dropped."""
+    batch_size = min(batch_size, examples)
+    keys = jax.random.split(key, -(-steps * batch_size // examples))
+    shuffles = jax.lax.map(lambda key: jax.random.permutation(key, examples), keys)
+    return shuffles.ravel()[: steps * batch_size].reshape(steps, batch_size)
+
+
+def crop_and_flip(key: Array, images: Array) -> Array:
+    if images.ndim != 4:
+        raise LosslandError(f"crop-and-flip needs images; got examples of shape {images.shape[1:]}")
+    margin = max(1, images.shape[1] // 8)
+    padded = jnp.pad(images, [(0, 0), (margin, margin), (margin, margin), (0, 0)])
+    corner_key, flip_key = jax.random.split(key)
+    corners = jax.random.randint(corner_key, (len(images), 3), 0, 2 * margin + 1).at[:, 2].set(0)
+    crops = jax.vmap(lambda image, corner: jax.lax.dynamic_slice(image, corner, images.shape[1:]))(padded, corners)
+    return jnp.where(jax.random.bernoulli(flip_key, shape=(len(images), 1, 1, 1)), crops[:, :, ::-1], crops)
