@@ -4,7 +4,7 @@ import subprocess
 import sys
 from importlib import import_module
 
-from lossland.cli.allocator import reuse_freed_memory
+from lossland.cli.process import reuse_freed_memory
 from lossland.errors import MissingData
 
 BENCHMARKS = {

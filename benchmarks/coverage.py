@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import xarray as xr
+from lossland.engine.evaluation import Evaluator
 
 import lossland as ll
-from lossland.engine.evaluation import Evaluator
 from lossland.engine.workers import Device, Workers
 from lossland.landscape.grids import Grid, Mover
 from lossland.landscape.sampling import Sampler

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 import torch
 from curvlinops import HessianLinearOperator
+from lossland.engine.evaluation import Evaluator
 from lossland.experiments.common import LI_PREPROCESSING
 from pyhessian import hessian
 from scipy.sparse.linalg import eigsh
@@ -20,7 +21,6 @@ from scipy.sparse.linalg import eigsh
 import lossland as ll
 from lossland.curvature import lanczos
 from lossland.curvature.hessians import Hessian
-from lossland.engine.evaluation import Evaluator
 from lossland.engine.workers import Workers
 from lossland.store import torch_names
 

@@ -8,7 +8,7 @@ from .curvature.spectra import spectrum as spectrum
 from .data.downloads import fetch as fetch
 from .data.downloads import fetched as fetched
 from .data.sets import load_data as load_data
-from .engine.evaluation import evaluate as evaluate
+from .engine.problem import evaluate as evaluate
 from .errors import LosslandError as LosslandError
 from .errors import LosslandWarning as LosslandWarning
 from .errors import MissingData as MissingData
@@ -23,12 +23,12 @@ from .gradients.signals import effective_rank as effective_rank
 from .gradients.signals import power_spectrum as power_spectrum
 from .gradients.signals import relative_effective_rank as relative_effective_rank
 from .landscape import measures as measures
+from .landscape.charts import recomputed as recomputed
 from .landscape.directions import random_directions as random_directions
 from .landscape.planes import Plane as Plane
 from .landscape.planes import pca_plane as pca_plane
 from .landscape.planes import plane_through as plane_through
 from .landscape.planes import project_path as project_path
-from .landscape.planes import recomputed as recomputed
 from .landscape.surfaces import surface as surface
 from .params.layout import direction_table as direction_table
 from .store.files import check_writable as check_writable

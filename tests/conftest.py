@@ -9,12 +9,21 @@ from hypothesis import settings
 from matplotlib import pyplot
 
 from lossland.cli import main
+from lossland.engine import schedule as schedules
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 matplotlib.use("agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=10, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Commands keep their compiled programs, which must not go into the cache of whoever runs the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOSSLAND_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -45,6 +54,14 @@ def key():
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(params=["cpu", "accelerator"])
+def schedule(request, monkeypatch):
+    """Runs a test with the sizes of either kind of device."""
+    chosen = schedules.for_platform(request.param)
+    monkeypatch.setattr(schedules, "for_platform", lambda _: chosen)
+    return chosen
 
 
 @pytest.fixture

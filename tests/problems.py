@@ -31,6 +31,16 @@ class Quadratic:
         return ll.surface(loss or self.loss, **(given | options))
 
 
+ONE = np.zeros(1)
+EXTREMES_ONLY = {"trace_probes": 0, "density_probes": 0}
+
+
+def planted(eigenvalues):
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(len(eigenvalues),) * 2))[0]
+    matrix = rotation * eigenvalues @ rotation.T
+    return (lambda w, _: w @ matrix @ w / 2), np.ones(len(eigenvalues), "f"), ONE
+
+
 def norms(array, kept):
     """The norm for each index of the kept axes."""
     array = np.asarray(array, float)

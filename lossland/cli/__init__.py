@@ -13,6 +13,7 @@ from .drawing import Plot
 from .experiments import List, Run
 from .fetching import Fetch
 from .measuring import Spectrum, Surface
+from .process import keep_compiled_programs
 from .training import Train
 
 COMMANDS: dict[str, Any] = {
@@ -39,6 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         args=arguments,
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
     )
+    if isinstance(command, Run | Train | Surface | Spectrum):
+        keep_compiled_programs()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _one_line

@@ -16,7 +16,7 @@ from ..store.files import check_writable
 
 
 @dataclass
-class Problem:
+class Subject:
     """What instruments take. `net` is known only for a checkpoint."""
 
     loss: Any
@@ -66,7 +66,7 @@ class Inputs:
         given = {field.name: getattr(self, field.name) for field in fields(self)}
         return {"command": {name: value for name, value in given.items() if name not in ("out", "overwrite")}}
 
-    def problem(self) -> Problem:
+    def subject(self) -> Subject:
         check_writable(self.out, ".nc")
         for source in (self.checkpoint, self.data):
             if source and Path(source).resolve() == self.out.resolve():
@@ -82,7 +82,7 @@ class Inputs:
             raise LosslandError("--function gives the data, so --split cannot be used with it")
         return self._from_function(self.function)
 
-    def _from_checkpoint(self) -> Problem:
+    def _from_checkpoint(self) -> Subject:
         import lossland as ll
 
         if self.checkpoint is None or self.data is None:
@@ -100,24 +100,24 @@ class Inputs:
             message = f"{self.checkpoint} is unfinished: step {len(stored.losses)} of {stored.training['steps']}"
             warnings.warn(message, LosslandWarning, stacklevel=1)
         x, y = first_examples(split, self.examples)
-        return Problem(stored.loss, stored.params, (x, y), stored.state, y if y.ndim == 1 else None, net=stored.net)
+        return Subject(stored.loss, stored.params, (x, y), stored.state, y if y.ndim == 1 else None, net=stored.net)
 
-    def _from_function(self, name: str) -> Problem:
+    def _from_function(self, name: str) -> Subject:
         returned = _call(name)
-        names = [field.name for field in fields(Problem)][:-1]
+        names = [field.name for field in fields(Subject)][:-1]
         if isinstance(returned, tuple | list) and len(returned) in (3, 4):
             returned = dict(zip(names, returned, strict=False))
         if not isinstance(returned, Mapping) or not set(names[:3]) <= set(returned) <= set(names):
             raise LosslandError(f"{name} must return (loss, params, data), or a dict with keys among {names}")
-        problem = Problem(**returned)
-        if problem.strata is None and isinstance(problem.data, tuple | list) and len(problem.data) == 2:
-            labels: Any = problem.data[1]
-            problem.strata = labels if getattr(labels, "ndim", 0) == 1 and labels.dtype.kind in "iub" else None
-        if self.examples is not None and callable(problem.data):
+        subject = Subject(**returned)
+        if subject.strata is None and isinstance(subject.data, tuple | list) and len(subject.data) == 2:
+            labels: Any = subject.data[1]
+            subject.strata = labels if getattr(labels, "ndim", 0) == 1 and labels.dtype.kind in "iub" else None
+        if self.examples is not None and callable(subject.data):
             raise LosslandError(f"--examples needs arrays, but {name} gives an iterator")
-        problem.data = first_examples(problem.data, self.examples)
-        problem.strata = None if problem.strata is None else problem.strata[: self.examples]
-        return problem
+        subject.data = first_examples(subject.data, self.examples)
+        subject.strata = None if subject.strata is None else subject.strata[: self.examples]
+        return subject
 
 
 def _join_job() -> None:

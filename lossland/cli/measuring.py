@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ..errors import LosslandError
 from ..store.files import check_new, check_writable
-from .inputs import Inputs, Problem, parse_range
+from .inputs import Inputs, Subject, parse_range
 
 
 @dataclass(kw_only=True)
@@ -36,27 +36,27 @@ class Surface(Inputs):
         import lossland as ll
 
         from ..landscape.grids import check_grid_size
-        from ..landscape.sampling import check_tolerances
+        from ..landscape.sampling import Tolerance
 
         check_grid_size(*(count for *_, count in ranges.values()))
-        check_tolerances(self.rtol, self.atol)
-        problem = self.problem()
+        Tolerance.given(self.rtol, self.atol)
+        subject = self.subject()
         grid: dict[str, Any] = {axis: np.linspace(*numbers) for axis, numbers in ranges.items()}
-        directions = self._directions(problem, len(grid))
+        directions = self._directions(subject, len(grid))
         if self.save_directions:
             path = check_writable(self.save_directions, ".h5")
-            check_new(path, self.overwrite or _holds(path, directions, problem.net))
+            check_new(path, self.overwrite or _holds(path, directions, subject.net))
         result = ll.surface(
-            problem.loss,
-            problem.params,
-            problem.data,
+            subject.loss,
+            subject.params,
+            subject.data,
             directions,
             **grid,
-            state=problem.state,
+            state=subject.state,
             batch_size=self.batch_size,
             rtol=self.rtol,
             atol=self.atol,
-            strata=problem.strata,
+            strata=subject.strata,
             key=jax.random.key(self.seed),
             out=self.out,
             overwrite=self.overwrite,
@@ -64,14 +64,14 @@ class Surface(Inputs):
             notes=self.notes(),
         )
         if self.save_directions and jax.process_index() == 0:
-            ll.save_directions(directions, self.save_directions, problem.net)
+            ll.save_directions(directions, self.save_directions, subject.net)
         loss = result["loss"]
         print(
             f"wrote {self.out}: {loss.size} points, loss {loss.min():.4g} to {loss.max():.4g}, "
             f"{result['examples'].mean():.0f} examples a point"
         )
 
-    def _directions(self, problem: Problem, count: int) -> tuple[Any, ...]:
+    def _directions(self, subject: Subject, count: int) -> tuple[Any, ...]:
         import jax
 
         import lossland as ll
@@ -79,15 +79,15 @@ class Surface(Inputs):
         from ..store.torch_names import parameter_names
 
         if self.directions or self.save_directions:
-            parameter_names(problem.net)
+            parameter_names(subject.net)
         if self.directions is None:
             key = jax.random.key(self.seed)
             return ll.random_directions(
-                key, problem.params, count, norm=self.norm, axes=problem.axes, freeze=self.freeze
+                key, subject.params, count, norm=self.norm, axes=subject.axes, freeze=self.freeze
             )
         if self.freeze or self.norm != "filter":
             raise LosslandError("--directions are used as they are, so --norm and --freeze cannot be given")
-        directions = ll.load_directions(self.directions, problem.net)
+        directions = ll.load_directions(self.directions, subject.net)
         if len(directions) < count:
             raise LosslandError(f"{self.directions} has no ydirection, which --y needs")
         return directions[:count]
@@ -106,10 +106,12 @@ def _holds(path: Path, directions: tuple[Any, ...], net: Any) -> bool:
 
 @dataclass(kw_only=True)
 class Spectrum(Inputs):
-    """Compute the Hessian's extreme eigenvalues, trace and density, over the filter weights."""
+    """Compute the Hessian's extreme eigenvalues, trace and density. The same command continues an interrupted run."""
 
     k: int = 3
     """How many eigenvalues at each end."""
+    ends: Literal["both", "largest", "smallest"] = "both"
+    """One end needs half the memory."""
     select: tuple[str, ...] = ()
     """Path patterns of the parameters to take instead of the filter weights; '*' takes all."""
     tol: float = 1e-3
@@ -127,29 +129,28 @@ class Spectrum(Inputs):
         from ..params import trees
         from ..params.layout import roles
 
-        check_new(self.out, self.overwrite)
-        problem = self.problem()
-        found = trees.leaves(problem.params)
+        subject = self.subject()
+        found = trees.leaves(subject.params)
         if self.select:
             frozen = trees.select(found, self.freeze)
             taken = [a and not b for a, b in zip(trees.select(found, self.select), frozen, strict=True)]
         else:
-            taken = [role.filter_axes is not None for role in roles(problem.params, problem.axes, self.freeze)]
-        same = ("k", "tol", "max_products", "trace_probes", "density_probes", "batch_size", "precision")
+            taken = [role.filter_axes is not None for role in roles(subject.params, subject.axes, self.freeze)]
+        same = ("k", "ends", "tol", "max_products", "trace_probes", "density_probes", "batch_size", "precision")
         result = ll.spectrum(
-            problem.loss,
-            problem.params,
-            problem.data,
+            subject.loss,
+            subject.params,
+            subject.data,
             key=jax.random.key(self.seed),
-            state=problem.state,
+            state=subject.state,
             select=[glob.escape(leaf.path) for leaf, yes in zip(found, taken, strict=True) if yes and leaf.is_float],
+            out=self.out,
+            overwrite=self.overwrite,
             notes=self.notes(),
             **{name: getattr(self, name) for name in same},
         )
-        if jax.process_index() == 0:
-            ll.save(result, self.out)
         print(f"over {result.sizes['parameter']:,} parameters{'' if self.select else ': the filter weights'}")
-        for end in ("largest", "smallest"):
+        for end in ("largest", "smallest") if self.ends == "both" else (self.ends,):
             pairs = zip(result[end].values, result[f"{end}_converged"].values, strict=True)
             print(f"{end}: " + ", ".join(f"{value:.5g}{'' if ok else ' (not converged)'}" for value, ok in pairs))
         if "trace" in result:

@@ -6,8 +6,8 @@ from typing import Literal
 
 from ..errors import LosslandError
 from ..store.files import check_writable
-from .allocator import reuse_freed_memory
 from .inputs import first_examples
+from .process import reuse_freed_memory
 
 
 @dataclass

@@ -1,127 +1,211 @@
 """Products with the Hessian of a mean loss, over all the data."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from itertools import compress
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
-from ..engine import programs
-from ..engine.batches import length
-from ..engine.evaluation import Evaluator, Weights
-from ..engine.workers import Device
+from ..engine import memory
+from ..engine.feed import Block
+from ..engine.loops import fold
+from ..engine.losses import BatchLoss, Weights
+from ..engine.placement import place
+from ..engine.problem import Problem
+from ..engine.programs import size_in_bytes, traffic
+from ..engine.workers import Lane
 from ..errors import LosslandError
 from ..params import trees
 from ..params.layout import is_statistic
-from ..params.trees import PyTree
-from .lanczos import Product
+from .lanczos import Goal, Product
+from .vectors import Space, Vector, add_to, largest_entry
 
 Select = str | Sequence[str] | None
-Linearisation = tuple[Array, Callable[[list[Array]], Any]]
 MAX_KEPT_BYTES = 2**30
+# A product reads about this many times as much as the loss.
+_COST = 8
+# Vectors beside the basis: the one multiplied, the sum so far, one batch's image, and its two terms.
+_WORKING_VECTORS = 5
+# CPU workers hold an image each. With larger ones than fit here, XLA's own threads keep the cores busy.
+_IMAGES_BYTES = 2**26
 
 
 class NotFinite(LosslandError):
     """The Hessian holds NaN or infinite entries."""
 
 
+class _Linearised(NamedTuple):
+    """A batch's loss, and the derivative of its loss and gradient as a linear function."""
+
+    value: Array
+    derivative: Partial
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """The weights that are differentiated. The kernels below are compared by these fields."""
+
+    slots: tuple[int, ...]
+    space: Space
+
+    def gradient(self, loss: BatchLoss, constants: list[Array], weights: Weights, batch: list[Array]) -> Callable:
+        """The batch's loss and gradient as a function of a vector's leaves."""
+
+        def at(selected: list[Array]) -> Array:
+            changed = dict(zip(self.slots, selected, strict=True))
+            return loss.means(constants, [changed.get(slot, array) for slot, array in enumerate(weights)], batch)[0]
+
+        return jax.value_and_grad(at)
+
+    def tangents(self, vector: Vector, weights: Weights) -> list[Array]:
+        leaves = self.space.leaves(vector)
+        return [leaf.astype(weights[slot].dtype) for leaf, slot in zip(leaves, self.slots, strict=True)]
+
+    def image(self, leaves: list[Array], value: Array, share: Array) -> Vector:
+        """A loss that is not finite has no Hessian, whatever its derivatives say."""
+        factor = jnp.where(jnp.isfinite(value), share, jnp.nan).astype(self.space.dtype)
+        return [factor * array for array in self.space.vector(leaves)]
+
+
+@dataclass(frozen=True)
+class _FromScratch(_Selection):
+    def __call__(
+        self, loss: BatchLoss, constants: list[Array], inputs: tuple[Weights, Vector, Array], block: Block
+    ) -> Vector:
+        weights, vector, share = inputs
+
+        def of_batch(index: ArrayLike) -> Vector:
+            gradient = self.gradient(loss, constants, weights, block.batch(index))
+            selected = [weights[slot] for slot in self.slots]
+            (value, _), (_, image) = jax.jvp(gradient, (selected,), (self.tangents(vector, weights),))
+            return self.image(image, value, share)
+
+        zeros = [jnp.zeros_like(array) for array in vector]
+        return fold(lambda i, total: jax.tree.map(jnp.add, total, of_batch(i)), zeros, block.filled, block.capacity)
+
+
+@dataclass(frozen=True)
+class _Linearise(_Selection):
+    def __call__(self, loss: BatchLoss, constants: list[Array], weights: Weights, block: Block) -> _Linearised:
+        gradient = self.gradient(loss, constants, weights, block.batch(0))
+        (value, _), derivative = jax.linearize(gradient, [weights[slot] for slot in self.slots])
+        return _Linearised(value, derivative)
+
+
+@dataclass(frozen=True)
+class _FromKept(_Selection):
+    def __call__(
+        self, _: BatchLoss, __: list[Array], inputs: tuple[Weights, Vector, Array, _Linearised], ___: Block
+    ) -> Vector:
+        weights, vector, share, kept = inputs
+        return self.image(kept.derivative(self.tangents(vector, weights))[1], kept.value, share)
+
+
 class Hessian:
-    """Vectors are the selected leaves, flattened and joined in the order of `paths`.
+    """Over the selected leaves, in the order of `paths`.
 
     A product is the forward derivative of the gradient: about three times a gradient's cost. A third of that
     does not depend on the vector, and is kept between products where it fits in MAX_KEPT_BYTES on one device.
     """
 
-    def __init__(self, evaluator: Evaluator, params: PyTree, select: Select, batch_size: int | None) -> None:
-        found = list(filter(trees.is_numeric, trees.leaves(params)))
-        chosen = [True] * len(found) if select is None else trees.select(found, select)
-        chosen = [yes and leaf.is_float and not is_statistic(leaf) for yes, leaf in zip(chosen, found, strict=True)]
-        self._slots = list(compress(range(len(found)), chosen))
-        self.paths = [found[slot].path for slot in self._slots]
-        self._shapes = [found[slot].shape for slot in self._slots]
-        self.dimension, self.products = sum(map(math.prod, self._shapes)), 0
-        if not self.dimension:
+    def __init__(self, problem: Problem, select: Select) -> None:
+        leaves = trees.numeric_leaves(problem.model.params)
+        chosen = [True] * len(leaves) if select is None else trees.select(leaves, select)
+        slots = [slot for slot, leaf in enumerate(leaves) if chosen[slot] and leaf.is_float and not is_statistic(leaf)]
+        if not any(math.prod(leaves[slot].shape) for slot in slots):
             raise LosslandError("no trained floating-point parameter is selected")
-        self._evaluator, self._from_scratch = evaluator, jax.jit(self._batch_product)
-        self._linearise, self._from_kept = jax.jit(self._batch_linearisation), jax.jit(self._linearised_product)
-        self._dtypes = [jnp.result_type(evaluator.weights[0][slot]) for slot in self._slots]
-        # What rounding leaves of a residual, relative to the largest eigenvalue.
-        self.floor = 16 * max(float(jnp.finfo(dtype).eps) for dtype in self._dtypes)
-        evaluator.contract.check_repeatable(evaluator.batch_means)
-        if batch_size is None:
-            workers = evaluator.workers.count * evaluator.workers.hosts
-            evaluator.batch_size = min(evaluator.batch_size, math.ceil(evaluator.data.size / workers))
+        problem.contract.check_repeatable()
+        home = problem.workers.home
+        self.paths, self.products = [leaves[slot].path for slot in slots], 0
+        self.space = Space.of([problem.weights[home][slot] for slot in slots], home)
+        self._problem = problem
+        self._from_scratch, self._linearise, self._from_kept = (
+            kernel(tuple(slots), self.space) for kernel in (_FromScratch, _Linearise, _FromKept)
+        )
+        crowded = problem.workers.on_cpu and problem.workers.count * self.space.vector_bytes > _IMAGES_BYTES
+        self._at_once = max(1, _IMAGES_BYTES // self.space.vector_bytes) if crowded else None
 
-    def _gradient(self, weights: Weights, batch: PyTree) -> tuple[Callable[[list[Any]], Any], list[Any]]:
-        """The batch's loss and gradient as a function of the selected leaves, and those leaves."""
-        arrays, state = weights
+    def check_fits(self, goal: Goal) -> None:
+        """Refuse, before any product, a search whose vectors would not fit."""
+        free = memory.free_bytes(self._problem.workers.home)
+        needed = self._bytes_for(goal)
+        if needed > free:
+            least = self._bytes_for(Goal(1, "largest", goal.tol, goal.max_products))
+            fewer = f'k=1 with ends="largest" needs {least / 2**30:.3g} GiB, and ' if least < needed else ""
+            raise memory.OutOfMemory(
+                f"{goal.pairs} eigenpairs over {self.space.dimension:,} parameters need {needed / 2**30:.3g} GiB on "
+                f"each device, and {free / 2**30:.3g} GiB is free; {fewer}fewer parameters (select) or weights "
+                "sharded over more devices need less"
+            )
 
-        def loss(moving: list[Any]) -> Array:
-            changed = dict(zip(self._slots, moving, strict=True))
-            return self._evaluator.batch_means(([changed.get(i, a) for i, a in enumerate(arrays)], state), batch)[0]
+    def _bytes_for(self, goal: Goal) -> int:
+        results = goal.pairs if self._problem.workers.on_cpu else 0
+        return (goal.rows(self.space) + max(_WORKING_VECTORS, results + 1)) * self.space.vector_bytes
 
-        return jax.value_and_grad(loss), [arrays[slot] for slot in self._slots]
+    def _kept(self, weights: Mapping[Lane, Weights]) -> list[tuple[Block, _Linearised]]:
+        """Every batch's linearisation, or none. Each holds a copy of the weights, which must be its smaller part."""
+        problem = self._problem
+        workers, batches = problem.workers, math.ceil(problem.data.size / problem.batch_size)
+        alone = len(workers.lanes) * workers.hosts.total == 1 and not workers.on_mesh
+        if not (workers.schedule.keeps_activations and alone) or problem.data.is_iterator:
+            return []
+        # What a pass reads is about what its linearisation holds, and is known without compiling.
+        expected, weight_bytes = traffic(problem.traced().program), sum(map(size_in_bytes, weights[workers.home]))
+        if not 4 * weight_bytes < expected <= MAX_KEPT_BYTES / batches:
+            return []
 
-    def _as_leaves(self, vector: Array) -> list[Array]:
-        pieces = jnp.split(vector, np.cumsum([math.prod(shape) for shape in self._shapes])[:-1])
-        return [p.reshape(s).astype(t) for p, s, t in zip(pieces, self._shapes, self._dtypes, strict=True)]
+        def linearise(block: Block, lane: Lane) -> tuple[Block, _Linearised]:
+            return block, jax.block_until_ready(problem.calls.run(self._linearise, weights[lane], block, lane))
 
-    def _batch_product(self, arguments: tuple[Weights, Array], batch: PyTree) -> Array:
-        gradient, moving = self._gradient(arguments[0], batch)
-        (value, _), (_, image) = jax.jvp(gradient, (moving,), (self._as_leaves(arguments[1]),))
-        return _as_vector(image, value)
+        kept = []
+        for block, linearised in workers.in_order(linearise, problem.blocks(None)):
+            if batches * sum(map(size_in_bytes, jax.tree.leaves(linearised))) > MAX_KEPT_BYTES:
+                return []
+            kept.append((block, linearised))
+        return kept
 
-    def _batch_linearisation(self, weights: Weights, batch: PyTree) -> Linearisation:
-        gradient, moving = self._gradient(weights, batch)
-        (value, _), derivative = jax.linearize(gradient, moving)
-        return value, derivative
+    def at(self, weights: Mapping[Lane, Weights]) -> Product:
+        """vector -> H @ vector, at the weights of which each lane holds a copy."""
+        problem = self._problem
+        kept = problem.within_memory(lambda: self._kept(weights))
 
-    def _linearised_product(self, linearisation: Linearisation, vector: Array) -> Array:
-        value, derivative = linearisation
-        return _as_vector(derivative(self._as_leaves(vector))[1], value)
-
-    @cached_property
-    def _can_keep(self) -> bool:
-        evaluator, workers = self._evaluator, self._evaluator.workers
-        if evaluator.data.source or len(workers.devices) * workers.hosts > 1:
-            return False
-        arguments = evaluator.placed[workers.devices[0]], next(evaluator.data(evaluator.batch_size))
-        one = sum(map(programs.size_in_bytes, jax.tree.leaves(self._linearise.eval_shape(*arguments))))
-        return one * math.ceil(evaluator.data.size / evaluator.batch_size) <= MAX_KEPT_BYTES
-
-    def at(self, placed: Mapping[Device, Weights]) -> Product:
-        """vector -> H @ vector, at the weights of which each device holds a copy."""
-        evaluator, workers, kept = self._evaluator, self._evaluator.workers, []
-
-        def linearise(batch: PyTree, device: Device) -> tuple[int, Linearisation]:
-            return length(batch), jax.block_until_ready(self._linearise(placed[device], batch))
-
-        if self._can_keep:
-            kept = list(workers.in_order(linearise, evaluator.data(evaluator.batch_size)))
-
-        def product(vector: np.ndarray) -> np.ndarray:
+        def product(vector: Vector) -> Vector:
             self.products += 1
-            vectors = workers.place(vector.astype(jnp.result_type(*self._dtypes)))
-
-            def weighted(batch: tuple[int, Linearisation], device: Device) -> np.ndarray:
-                return batch[0] * np.asarray(self._from_kept(batch[1], vectors[device]), np.float64)
-
-            if kept:
-                with np.errstate(invalid="ignore"):
-                    image = np.asarray(sum(workers.in_order(weighted, kept))) / evaluator.data.size
-            else:
-                image = evaluator.shared_mean(self._from_scratch, {d: (placed[d], vectors[d]) for d in placed})
-            if not np.isfinite(image).all():
+            image = problem.within_memory(lambda: self._summed(weights, vector, kept))
+            if problem.hosts.total > 1:
+                image = self.space.from_host(problem.hosts.sum(self.space.to_host(image)))
+            if np.isnan(largest_entry(image)):
                 raise NotFinite("the loss or its Hessian is NaN or infinite at these parameters")
             return image
 
         return product
 
+    def _summed(
+        self, weights: Mapping[Lane, Weights], vector: Vector, kept: Sequence[tuple[Block, _Linearised]]
+    ) -> Vector:
+        """This host's part of a product."""
+        problem = self._problem
+        copies = {lane: place(vector, lane) for lane in weights}
 
-def _as_vector(image: list[Array], loss: Array) -> Array:
-    return jnp.where(jnp.isfinite(loss), jnp.concatenate([piece.ravel() for piece in image]), jnp.nan)
+        def image(task: tuple[Block, _Linearised | None], lane: Lane) -> Vector:
+            block, linearised = task
+            inputs = weights[lane], copies[lane], np.asarray(block.batch_size / problem.data.size, self.space.dtype)
+            if linearised is None:
+                found = problem.calls.run(self._from_scratch, inputs, block, lane)
+            else:
+                found = problem.calls.run(self._from_kept, (*inputs, linearised), block, lane)
+            return self.space.placed(jax.block_until_ready(found))
+
+        tasks: Iterable[tuple[Block, _Linearised | None]]
+        tasks = kept or ((block, None) for block in problem.blocks(_COST, shared=True))
+        total = None
+        for term in problem.workers.in_order(image, tasks, self._at_once):
+            total = term if total is None else jax.block_until_ready(add_to(total, term))
+            del term  # Or it would stay beside the next one.
+        return total or [jnp.zeros_like(array) for array in vector]

@@ -1,24 +1,28 @@
 """Li et al.'s map of non-convexity: the Hessian's extreme eigenvalues at each point of a plane."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 import xarray as xr
 from jax import Array
 
-from ..engine.evaluation import Evaluator, Loss
-from ..engine.workers import Device, Precision, Workers
+from ..engine.batches import Data
+from ..engine.losses import Loss, Model
+from ..engine.memory import out_of_memory_means
+from ..engine.problem import Problem, open_problem
+from ..engine.workers import Device, Precision
 from ..errors import FilePath, LosslandWarning, check_at_least
-from ..landscape.grids import Coordinates, Grid, Mover
-from ..landscape.journal import check_same_loss, journal
+from ..landscape.charts import slice_through
+from ..landscape.grids import Coordinates, Grid
+from ..landscape.mover import Mover
+from ..landscape.scan import Finding, Stage, fingerprint_of, pending, scan
 from ..params.trees import PyTree
-from ..progress import progress_bar
 from ..store.results import as_json, provenance
-from . import lanczos
 from .hessians import Hessian, NotFinite, Select
+from .lanczos import Goal, Search
+from .vectors import Vector
 
 # The random part of a warm start, without which an eigenvalue that overtakes the last one would be missed.
 # In d dimensions it takes about log2(d) steps to show.
@@ -28,7 +32,7 @@ _FRESH_SHARE = 0.3
 def curvature_map(
     loss: Loss,
     params: PyTree,
-    data: Any,
+    data: Data,
     directions: Sequence[PyTree],
     *,
     key: Array,
@@ -53,61 +57,63 @@ def curvature_map(
     grid, seed = Grid(x, y), np.asarray(jax.random.key_data(key))
     check_at_least(0, tol=tol)
     check_at_least(1, max_products=max_products)
-    winding = np.arange(grid.size).reshape(-1, grid.shape[-1])
-    winding[1::2] = winding[1::2, ::-1]
-    with Workers(devices, precision) as workers:
-        mover = Mover(params, directions, state, grid, workers)
-        evaluator = Evaluator(loss, params, data, mover.state, batch_size, workers)
-        hessian = Hessian(evaluator, params, select, batch_size)
+    cut = slice_through(params, directions, state, len(grid.dims))
+    with open_problem(Model(loss, params, cut.state), data, batch_size, precision, devices, spread=True) as problem:
+        mover, hessian = Mover(problem, cut.chart, grid), Hessian(problem, select)
+        goal = Goal(1, "both", tol, max_products, min_steps=hessian.space.dimension.bit_length())
+        hessian.check_fits(goal)
         settings = {"tol": tol, "max_products": max_products, "key": seed, "parameters": hessian.paths}
-        attrs = provenance("curvature map", settings | {"statistics": mover.statistics}, precision)
-        attrs["fingerprint"] = as_json(
-            mover.fingerprint | settings | {"data": evaluator.data.digest(), "precision": precision}
-        )
+        attrs = provenance("curvature map", settings | {"statistics": cut.statistics}, precision)
+        attrs["fingerprint"] = as_json(fingerprint_of(problem, cut, grid) | settings)
         blank = grid.blank(["loss", "largest", "smallest", "ratio", "products"], attrs)
         blank["ratio"].attrs["long_name"] = "|smallest / largest eigenvalue|"
-        with journal(blank, out, overwrite, workers) as log:
-            pending, previous = log.pending(winding.ravel()), np.zeros(hessian.dimension)
-            if out is not None:
-                check_same_loss(log.result, out, mover, evaluator, winding.ravel())
-            with progress_bar("curvature", grid.size, grid.size - len(pending), progress) as advance:
-                for point in pending:
-                    placed, rng, before = (
-                        mover.everywhere(point),
-                        np.random.default_rng([*seed, point]),
-                        hessian.products,
-                    )
-                    start = previous + _FRESH_SHARE * rng.normal(size=(1, len(previous))) / np.sqrt(len(previous))
-                    values = {
-                        "loss": evaluator.shared_mean(evaluator.means, placed)[0],
-                        "examples": evaluator.data.size,
-                    }
-                    try:
-                        pairs = lanczos.extreme_eigenpairs(
-                            hessian.at(placed),
-                            start,
-                            rng,
-                            tol=tol,
-                            floor=hessian.floor,
-                            max_products=max_products,
-                            min_steps=hessian.dimension.bit_length(),
-                        )
-                        previous = pairs.vectors.sum(0)
-                        values |= _extremes(pairs)
-                    except NotFinite:
-                        previous = np.zeros_like(previous)
-                    log.record(point, values | {"products": hessian.products - before})
-                    log.save_if_due()
-                    advance(1)
-    if unknown := int(log.result["largest"].isnull().sum()):
+        method = _WarmStarted(problem, mover, grid, hessian, goal, seed)
+        with out_of_memory_means("take fewer parameters (select)"):
+            result = scan(method, blank, problem, mover, grid, out=out, overwrite=overwrite, progress=progress)
+    if unknown := int(result["largest"].isnull().sum()):
         message = f"at {unknown} of {grid.size} points the eigenvalues did not converge or are not finite"
         warnings.warn(message, LosslandWarning, stacklevel=2)
-    return log.result
+    return result
 
 
-def _extremes(pairs: lanczos.Eigenpairs) -> dict[str, float]:
-    if not pairs.converged.all():
-        return {}
-    largest, smallest = pairs.values
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return {"largest": largest, "smallest": smallest, "ratio": abs(smallest / largest)}
+class _WarmStarted:
+    """Point by point along a winding path, so that each search starts from a neighbour's eigenvectors."""
+
+    scratch: Sequence[str] = ()
+
+    def __init__(
+        self, problem: Problem, mover: Mover, grid: Grid, hessian: Hessian, goal: Goal, seed: np.ndarray
+    ) -> None:
+        self._problem, self._mover, self._grid = problem, mover, grid
+        self._hessian, self._goal, self._seed = hessian, goal, seed
+        self._previous: Vector | None = None
+
+    def stages(self, result: xr.Dataset) -> Iterator[Stage]:
+        winding = np.arange(self._grid.size).reshape(-1, self._grid.shape[-1])
+        winding[1::2] = winding[1::2, ::-1]
+        left = pending(result, winding.ravel())
+        yield Stage("curvature", self._grid.size, self._grid.size - len(left), map(self._at, left))
+
+    def _at(self, point: int) -> Finding:
+        weights, space, before = self._mover.everywhere(point), self._hessian.space, self._hessian.products
+        values = {"loss": self._problem.means_at(weights)[0], "examples": self._problem.data.size}
+        rng = np.random.default_rng([*self._seed, point])
+        search = Search(self._hessian.at(weights), space, self._goal, rng, self._start(rng))
+        try:
+            while not search.finished:
+                search.step()
+            self._previous = search.sum_of_vectors()
+            if search.converged.all():
+                largest, smallest = search.values
+                with np.errstate(invalid="ignore", divide="ignore"):
+                    values |= {"largest": largest, "smallest": smallest, "ratio": abs(smallest / largest)}
+        except NotFinite:
+            pass
+        return Finding(np.array([point]), values | {"products": self._hessian.products - before}, 1)
+
+    def _start(self, rng: np.random.Generator) -> Iterator[Vector]:
+        previous, self._previous = self._previous, None
+        if previous is not None:
+            space = self._hessian.space
+            share = _FRESH_SHARE / space.dimension**0.5
+            yield [old + share * fresh for old, fresh in zip(previous, space.gaussian(rng), strict=True)]

@@ -1,8 +1,9 @@
 """Data as instruments take it: arrays that share a first axis, or a function that gives an iterator."""
 
 import hashlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,6 +11,9 @@ import numpy as np
 from ..errors import LosslandError
 from ..params import trees
 from ..params.trees import PyTree
+
+Data = PyTree | Callable[[], Iterable[PyTree]]
+BatchShapes = tuple[jax.ShapeDtypeStruct, ...]
 
 
 def length(batch: PyTree) -> int:
@@ -25,55 +29,73 @@ def take(batch: PyTree, index: slice | np.ndarray) -> PyTree:
     return jax.tree.map(lambda array: trees.widen(array[index]), batch)
 
 
+def shapes_of(batch: PyTree, examples: int) -> BatchShapes:
+    """What `take` would give for this many examples."""
+    arrays = jax.tree.leaves(batch)
+    return tuple(jax.ShapeDtypeStruct((examples, *a.shape[1:]), trees.widened(a.dtype)) for a in arrays)
+
+
 def _on_host(array: Any, copy: bool | None = None) -> Any:
     is_key = isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
     return array if is_key else np.asarray(array, copy=copy)
 
 
-class Batches:
-    """Every example exactly once a pass. Arrays stay on the host, and memory-mapped ones on disk."""
+class _Survey(NamedTuple):
+    examples: int
+    nbytes: int
+    digest: str
 
-    def __init__(self, data: Any) -> None:
+
+class Batches:
+    """The user's data on the host, and memory-mapped arrays on disk.
+
+    `head` is all of the arrays, or an iterator's first batch.
+    """
+
+    def __init__(self, data: Data) -> None:
         if isinstance(data, Iterator):
             raise LosslandError("an iterator can be read only once: pass a function that returns a new one")
         if trees.derives_from(data, "torch", "DataLoader"):
             raise LosslandError("pass a DataLoader as a function that returns its iterator: lambda: iter(loader)")
-        self.source = data if callable(data) else None
-        self.arrays = None if self.source else jax.tree.map(_on_host, data)
-        if self.source:
-            self.size, self._digest = self._survey()
-            if self._survey() != (self.size, self._digest):
+        self._source = data if callable(data) else None
+        self.is_iterator = self._source is not None
+        if self.is_iterator:
+            self._surveyed = self._survey()
+            if self._survey() != self._surveyed:
                 raise LosslandError(
                     "the loss is not deterministic: two passes over the data gave different examples; turn "
                     "off augmentation, keep the last batch, and return a new iterator at each call"
                 )
+            self.size, self.nbytes = self._surveyed.examples, self._surveyed.nbytes
+            self.head = next(self.wholes(), None)
         else:
-            self.size = length(self.arrays)
+            self.head = jax.tree.map(_on_host, data)
+            self.size, self.nbytes = length(self.head), sum(array.nbytes for array in trees.numbers(self.head))
         if not self.size:
             raise LosslandError("the data holds no examples")
 
-    def _survey(self) -> tuple[int, str]:
-        """The count and a hash that ignores the order, since shuffling alone changes no mean."""
-        count = total = 0
-        for batch in self(None):
-            arrays = list(trees.numbers(batch))
+    def _survey(self) -> _Survey:
+        """The hash ignores the order, since shuffling alone changes no mean."""
+        examples = nbytes = total = 0
+        for batch in self.wholes():
+            arrays = list(trees.numbers(take(batch, slice(None))))
             for row in range(length(batch)):
                 digest = hashlib.sha256(b"".join(array[row].tobytes() for array in arrays)).digest()
-                count, total = count + 1, total + int.from_bytes(digest[:16])
-        return count, f"{total % 2**128:032x}"
+                total += int.from_bytes(digest[:16])
+            examples += length(batch)
+            nbytes += sum(array.nbytes for array in arrays)
+        return _Survey(examples, nbytes, f"{total % 2**128:032x}")
 
+    @cached_property
     def digest(self) -> str:
-        return self._digest if self.source else trees.digest(self.arrays)
+        return self._surveyed.digest if self.is_iterator else trees.digest(self.head)
 
-    def __call__(self, batch_size: int | None) -> Iterator[PyTree]:
-        """Batches of at most `batch_size` examples."""
-        # A loader may fill the same buffer again while a worker still reads the last batch.
-        wholes: Any = (
-            (jax.tree.map(lambda array: _on_host(array, copy=True), batch) for batch in self.source())
-            if self.source
-            else [self.arrays]
-        )
-        for whole in wholes:
-            count = length(whole)
-            step = batch_size or max(count, 1)
-            yield from (take(whole, slice(start, start + step)) for start in range(0, count, step))
+    def wholes(self) -> Iterator[PyTree]:
+        """Every example exactly once, in the pieces that the user gave."""
+        if self._source is None:
+            yield self.head
+            return
+        for batch in self._source():
+            if length(batch):
+                # A loader may fill the same buffer again while a worker still reads the last batch.
+                yield jax.tree.map(lambda array: _on_host(array, copy=True), batch)

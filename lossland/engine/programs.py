@@ -2,55 +2,122 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.sharding import Mesh
 
+Program = Jaxpr | ClosedJaxpr
 _LAPACK = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "schur", "svd", "triangular_solve", "tridiagonal_solve"}
+# An operation on tiny arrays still has to be started, which takes at least as long as reading this much.
+_LEAST_TRAFFIC = 2**14
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> Any: ...
+
+
+def size_in_bytes(array: Shaped) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+def inner_programs(equation: JaxprEqn) -> Iterator[Program]:
+    """The bodies of a loop, a branch or a call."""
+    for value in equation.params.values():
+        yield from _programs_in(value)
+
+
+def _programs_in(value: object) -> Iterator[Program]:
+    if isinstance(value, Program):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _programs_in(item)
+
+
+def equations(program: Program) -> Iterator[JaxprEqn]:
     """Every equation, those inside loops, branches and calls included."""
-    for equation in jaxpr.eqns:
+    for equation in program.eqns:
         yield equation
-        for value in equation.params.values():
-            for inner in value if isinstance(value, tuple | list) else [value]:
-                if hasattr(inner, "eqns"):
-                    yield from equations(inner)
+        for inner in inner_programs(equation):
+            yield from equations(inner)
 
 
-def primitives(jaxpr: Any) -> set[str]:
-    return {equation.primitive.name for equation in equations(jaxpr)}
+def primitives(program: Program) -> set[str]:
+    return {equation.primitive.name for equation in equations(program)}
 
 
-def calls_lapack(jaxpr: Any, batched: bool = False) -> bool:
+def convolves(program: Program) -> bool:
+    return "conv_general_dilated" in primitives(program)
+
+
+def calls_lapack(program: Program, batched: bool = False) -> bool:
     """On a CPU, a batched LAPACK kernel waits inside XLA's thread pool for that same pool.
 
     Enough of them at once deadlock it (seen with jaxlib 0.10.2), so they are neither batched nor overlapped.
     """
-    calls = [equation for equation in equations(jaxpr) if equation.primitive.name in _LAPACK]
-    return any(not batched or len(call.invars[0].aval.shape) > 2 for call in calls)
+    calls = [equation for equation in equations(program) if equation.primitive.name in _LAPACK]
+    return any(not batched or len(_arrays(call.invars)[0].shape) > 2 for call in calls)
 
 
-def constants(closed_jaxpr: Any) -> list[Any]:
+def constants(program: ClosedJaxpr) -> list[Any]:
     """The values that tracing wrote into the program."""
-    inputs = (variable for equation in equations(closed_jaxpr) for variable in equation.invars)
-    values = [*closed_jaxpr.consts, *(variable.val for variable in inputs if hasattr(variable, "val"))]
+    inputs = (variable for equation in equations(program) for variable in equation.invars)
+    buried = [constant for equation in equations(program) for constant in buried_constants(equation)]
+    values = [*program.consts, *buried, *(variable.val for variable in inputs if isinstance(variable, Literal))]
     return [value if isinstance(value, jax.Array) else np.asarray(value) for value in values]
 
 
-def intermediates(jaxpr: Any) -> Iterator[Any]:
+def meshes(program: ClosedJaxpr) -> Iterator[Mesh]:
+    """The meshes of the arrays that the program closes over, and of its sharding constraints."""
+    holders: list[Any] = [getattr(constant, "sharding", None) for constant in program.consts]
+    for equation in equations(program):
+        holders.append(equation.params.get("sharding"))
+        holders.append(equation.params.get("mesh"))
+        holders += [getattr(constant, "sharding", None) for constant in buried_constants(equation)]
+    for holder in holders:
+        mesh = getattr(holder, "mesh", holder)
+        if isinstance(mesh, Mesh):
+            yield mesh
+
+
+def buried_constants(equation: JaxprEqn) -> list[Any]:
+    """The arrays that a jitted function inside the program closes over."""
+    return [constant for inner in inner_programs(equation) for constant in getattr(inner, "consts", ())]
+
+
+def inputs(program: Program) -> list[Shaped]:
+    return _arrays(getattr(program, "jaxpr", program).invars)
+
+
+def intermediates(program: Program) -> Iterator[Shaped]:
     """The shape and type of every array that the program computes."""
-    for equation in equations(jaxpr):
-        yield from (output.aval for output in equation.outvars if hasattr(output.aval, "shape"))
+    for equation in equations(program):
+        yield from _arrays(equation.outvars)
 
 
-def operands(jaxpr: Any) -> Iterator[Any]:
+def operands(program: Program) -> Iterator[Shaped]:
     """The shape and type of every array that the program reads, which leaves out results that nothing uses."""
-    for equation in equations(jaxpr):
-        yield from (operand.aval for operand in equation.invars if hasattr(operand.aval, "shape"))
+    for equation in equations(program):
+        yield from _arrays(equation.invars)
 
 
-def size_in_bytes(array: Any) -> int:
-    return math.prod(array.shape) * array.dtype.itemsize
+def traffic(program: Program) -> int:
+    """The bytes that one run reads before any fusing: a rough measure of its running time."""
+    total = 0
+    for equation in program.eqns:
+        inside = sum(map(traffic, inner_programs(equation)))
+        repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
+        read = sum(map(size_in_bytes, _arrays(equation.invars)))
+        total += repeats * inside or max(read, _LEAST_TRAFFIC)
+    return total
+
+
+def _arrays(variables: Any) -> list[Shaped]:
+    return [variable.aval for variable in variables if hasattr(variable.aval, "shape")]

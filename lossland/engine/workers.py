@@ -3,29 +3,50 @@
 import os
 import queue
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cache
 from itertools import islice
-from typing import Any, Literal, Self, TypeVar, get_args
+from typing import Any, Literal, Self, TypeAlias, TypeVar, get_args
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
-from threadpoolctl import threadpool_limits
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from threadpoolctl import ThreadpoolController
 
 from ..errors import LosslandError, check_choice
+from . import hosts, schedule
+from .hosts import Arrays
 
 Precision = Literal["highest", "high", "default"]
-Device = Any
+Device: TypeAlias = Any  # jax.Device is not a type to mypy.
+# Where a worker computes: on one device or, for a sharded model, on its whole mesh.
+Lane = Sharding
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 _SECONDS_BETWEEN_EXCHANGES = 1.0
+# Finding the BLAS libraries takes longer than a small measurement.
+_blas = cache(ThreadpoolController)
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def matmul_precision(precision: Precision) -> AbstractContextManager[object]:
+    check_choice("precision", precision, get_args(Precision))
+    return jax.default_matmul_precision(precision)
+
+
+def lanes_of(devices: Sequence[Device] | None, mesh: Mesh | None = None) -> list[Lane]:
+    if devices is not None and not devices:
+        raise LosslandError("devices is empty")
+    if mesh is None:
+        return [SingleDeviceSharding(device) for device in devices or jax.local_devices()]
+    if devices is not None and set(devices) != set(mesh.devices.flat):
+        raise LosslandError("a sharded model runs on the devices of its mesh; leave devices out")
+    return [NamedSharding(mesh, PartitionSpec())]
 
 
 class Workers:
@@ -34,102 +55,87 @@ class Workers:
     Inside the `with` block, matrix products have the given precision, in the caller's thread too.
     """
 
-    def __init__(self, devices: Sequence[Device] | None = None, precision: Precision = "highest") -> None:
-        check_choice("precision", precision, get_args(Precision))
-        self.devices = list(jax.local_devices() if devices is None else devices)
-        if not self.devices:
-            raise LosslandError("devices is empty")
-        self.on_cpu = self.devices[0].platform == "cpu"
-        self.count = max(len(self.devices), _cores()) if self.on_cpu else len(self.devices)
-        self.host, self.hosts = jax.process_index(), jax.process_count()
-        self.precision = precision
-        self.stopping = False
-        self._turn: AbstractContextManager[Any] = nullcontext()
+    def __init__(self, lanes: Sequence[Lane], precision: Precision = "highest") -> None:
+        self.lanes, self.home, self.precision = list(lanes), lanes[0], precision
+        platform = next(iter(self.home.device_set)).platform
+        self.on_cpu, self.on_mesh = platform == "cpu", self.home.num_devices > 1
+        self.schedule = schedule.for_platform(platform)
+        self.count = max(len(lanes), _cores()) if self.on_cpu and not self.on_mesh else len(lanes)
+        self.hosts = hosts.of_this_job()
+        self._stopping = False
+        self._turn: AbstractContextManager[object] = nullcontext()
         # JAX's context managers hold for one thread only.
-        self._x64 = bool(jax.config.read("jax_enable_x64"))
-        self._free: queue.SimpleQueue[Device] = queue.SimpleQueue()
+        self._x64, self._ambient_mesh = bool(jax.config.read("jax_enable_x64")), jax.sharding.get_mesh()
+        self._free: queue.SimpleQueue[Lane] = queue.SimpleQueue()
         for index in range(self.count):
-            self._free.put(self.devices[index % len(self.devices)])
+            self._free.put(self.lanes[index % len(self.lanes)])
 
     def __enter__(self) -> Self:
         self._open = self._settings()
-        self._open.enter_context(threadpool_limits(1, "blas"))
+        self._open.enter_context(_blas().limit(limits=1, user_api="blas"))
         self._pool = ThreadPoolExecutor(self.count)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stopping = True
+        self._stopping = True
         self._pool.shutdown(cancel_futures=True)
         self._open.close()
 
     def _settings(self) -> ExitStack:
         stack = ExitStack()
+        stack.enter_context(matmul_precision(self.precision))
         stack.enter_context(jax.enable_x64(self._x64))
-        stack.enter_context(jax.default_matmul_precision(self.precision))
+        if not self._ambient_mesh.empty:
+            stack.enter_context(jax.set_mesh(self._ambient_mesh))
         return stack
 
-    def _run(self, work: Callable[[Task, Device], Result], task: Task) -> Result:
-        device = self._free.get()
+    def _run(self, work: Callable[[Task, Lane], Result], task: Task) -> Result:
+        lane = self._free.get()
         try:
             with self._turn, self._settings():
-                return work(task, device)
+                return work(task, lane)
         finally:
-            self._free.put(device)
+            self._free.put(lane)
 
     def take_turns(self) -> None:
         """From now on, run one task at a time."""
         if isinstance(self._turn, nullcontext):
             self._turn = threading.Lock()
 
-    def place(self, tree: Any) -> dict[Device, Any]:
-        """A copy of the tree on each device."""
-        return {device: jax.device_put(tree, device) for device in self.devices}
+    def check_running(self) -> None:
+        """A long task calls this between its steps, so that Ctrl-C need not wait for its end."""
+        if self._stopping:
+            raise CancelledError
 
-    def in_order(self, work: Callable[[Task, Device], Result], tasks: Iterable[Task]) -> Iterator[Result]:
-        """This host's results in the order of the tasks, which are read only a little ahead."""
+    def in_order(
+        self, work: Callable[[Task, Lane], Result], tasks: Iterable[Task], at_once: int | None = None
+    ) -> Iterator[Result]:
+        """This host's results in the order of the tasks, of which only `at_once` are under way or waiting."""
         running: deque[Future[Result]] = deque()
         for task in tasks:
             running.append(self._pool.submit(self._run, work, task))
-            if len(running) > 2 * self.count:
+            if len(running) >= (at_once or 2 * self.count + 1):
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
 
-    def as_finished(
-        self, work: Callable[[int, Device], np.ndarray], tasks: np.ndarray
-    ) -> Iterator[list[tuple[int, np.ndarray]]]:
-        """Share numbered tasks among all hosts; every host gets every result, a few at a time.
-
-        A list, which may be empty, comes at least once a second.
-        """
-        waiting, left = map(int, tasks[self.host :: self.hosts]), len(tasks)
-        running: dict[Future[np.ndarray], int] = {}
+    def as_finished(self, work: Callable[[Task, Lane], Arrays], tasks: Sequence[Task]) -> Iterator[tuple[Task, Arrays]]:
+        """Share tasks among all hosts. Every host gets every result, with its task."""
+        waiting, left = iter(range(self.hosts.rank, len(tasks), self.hosts.total)), len(tasks)
+        running: dict[Future[Arrays], int] = {}
         while left:
-            for task in islice(waiting, 4 * self.count - len(running)):
-                running[self._pool.submit(self._run, work, task)] = task
+            for number in islice(waiting, 4 * self.count - len(running)):
+                running[self._pool.submit(self._run, work, tasks[number])] = number
             done, _ = wait(running, _SECONDS_BETWEEN_EXCHANGES, FIRST_COMPLETED)
-            finished = self._exchange([(running.pop(future), future.result()) for future in done])
+            finished = self._exchange({running.pop(future): future.result() for future in done})
             left -= len(finished)
-            yield finished
+            yield from ((tasks[number], result) for number, result in finished.items())
 
-    def _exchange(self, finished: list[tuple[int, np.ndarray]]) -> list[tuple[int, np.ndarray]]:
-        if self.hosts == 1:
-            return finished
-        message = np.concatenate([[], *([task, len(result), *result] for task, result in finished)])
-        numbers, everyone = np.concatenate(self.gather(message)), []
-        while len(numbers):
-            end = 2 + int(numbers[1])
-            everyone.append((int(numbers[0]), numbers[2:end]))
-            numbers = numbers[end:]
-        return everyone
-
-    def gather(self, numbers: np.ndarray) -> list[np.ndarray]:
-        """Every host's float64 vector, bit for bit. Their lengths may differ."""
-        if self.hosts == 1:
-            return [numbers]
-        lengths = multihost_utils.process_allgather(np.int32(len(numbers)))
-        # Few distinct sizes mean few compilations; as words, JAX does not round them to float32.
-        padded = np.zeros(1 << int(lengths.max()).bit_length())
-        padded[: len(numbers)] = numbers
-        words = np.asarray(multihost_utils.process_allgather(padded.view(np.uint32)))
-        return [row.view(np.float64)[:length] for row, length in zip(words, lengths, strict=True)]
+    def _exchange(self, mine: dict[int, Arrays]) -> dict[int, Arrays]:
+        message = {f"{number}/{name}": array for number, result in mine.items() for name, array in result.items()}
+        everyones: dict[int, Arrays] = defaultdict(dict)
+        for received in self.hosts.gather(message):
+            for label, array in received.items():
+                number, _, name = label.partition("/")
+                everyones[int(number)][name] = array
+        return everyones

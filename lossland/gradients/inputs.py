@@ -1,6 +1,7 @@
 """Gradients of any function with respect to its input."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from ..engine.workers import Precision
+from ..engine import programs
+from ..engine.compiling import Traced, compiled_around
+from ..engine.placement import mesh_of
+from ..engine.workers import Precision, lanes_of, matmul_precision
 from ..errors import LosslandError, check_at_least
 
 
@@ -32,11 +36,25 @@ def input_gradients(
             raise LosslandError(f"f must map one example to a scalar; got shape {jnp.shape(value)}")
         return jnp.reshape(value, ())
 
-    @jax.jit
-    @jax.vmap
-    def gradients(x: Array) -> Array:
-        value, gradient = jax.value_and_grad(scalar)(x)
-        return jnp.where(jnp.isfinite(value), gradient, jnp.nan)
+    with matmul_precision(precision):
+        one = Traced(scalar, jax.ShapeDtypeStruct(xs.shape[1:], xs.dtype))
+        starts = range(0, len(xs), batch_size)
+        # Under `jit`, even a new array is a tracer.
+        if any(isinstance(array, jax.core.Tracer) for array in [xs, *one.constants, jnp.arange(1) + 1]):
+            return jnp.concatenate([_gradients(one, one.constants, xs[start : start + batch_size]) for start in starts])
+        mesh = mesh_of(xs, programs.meshes(one.program))
+        if mesh is not None:
+            # On an Explicit mesh, a gradient can be laid out only like an input that lies there.
+            xs = jax.device_put(xs, lanes_of(None, mesh)[0])
+            one = Traced(scalar, xs[0])
+        batches = [xs[start : start + batch_size] for start in starts]
+        compiled = {
+            size: compiled_around(one, _gradients, partial(_gradients, one), (one.constants, batch))
+            for size, batch in {len(batch): batch for batch in batches}.items()
+        }
+        return jnp.concatenate([compiled[len(batch)](one.constants, batch) for batch in batches])
 
-    with jax.default_matmul_precision(precision):
-        return jnp.concatenate([gradients(xs[i : i + batch_size]) for i in range(0, len(xs), batch_size)])
+
+def _gradients(f: Traced, constants: list[Array], batch: Array) -> Array:
+    values, gradients = jax.vmap(jax.value_and_grad(partial(f, constants)))(batch)
+    return jnp.where(jnp.expand_dims(jnp.isfinite(values), range(1, batch.ndim)), gradients, jnp.nan)

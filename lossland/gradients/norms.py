@@ -1,6 +1,7 @@
 """How large a gradient is, layer by layer."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import jax.numpy as jnp
 from jax import Array
@@ -38,8 +39,10 @@ def _stack_rank(layer: Sequence[Leaf], everything: Sequence[Leaf]) -> int:
 
 
 def _norm(members: Sequence[Leaf], stack_rank: int) -> Array:
-    parts = [jnp.reshape(trees.widen(leaf.value), (*leaf.shape[:stack_rank], -1)) for leaf in members]
-    values = jnp.concatenate(parts, axis=-1)
+    parts = [jnp.abs(trees.widen(jnp.asarray(leaf.value))) for leaf in members]
+    within = [tuple(range(stack_rank, part.ndim)) for part in parts]
     # Scaled first: the squares of a vanishing or exploding gradient leave the range of a float.
-    largest = jnp.abs(values).max(-1, keepdims=True)
-    return largest[..., 0] * jnp.linalg.norm(values / jnp.where(largest > 0, largest, 1), axis=-1)
+    largest = reduce(jnp.maximum, [part.max(axes, initial=0) for part, axes in zip(parts, within, strict=True)])
+    scale = jnp.where(largest > 0, largest, 1)
+    squares = [((part / jnp.expand_dims(scale, axes)) ** 2).sum(axes) for part, axes in zip(parts, within, strict=True)]
+    return largest * jnp.sqrt(sum(squares))

@@ -52,7 +52,7 @@ def random_directions(
 def still(leaf: trees.Leaf) -> Any:
     """A leaf's part in a direction that does not move it: zeros, or itself if it is not a number."""
     if trees.is_array(leaf.value) and jnp.issubdtype(leaf.value.dtype, jnp.number):
-        return jnp.zeros_like(trees.widen(jnp.asarray(leaf.value)))
+        return trees.laid_out_like(jnp.zeros_like(trees.widen(jnp.asarray(leaf.value))), leaf.value)
     return 0.0 if leaf.is_float else leaf.value
 
 
@@ -61,12 +61,16 @@ def _direction(key: Array, index: int, role: Role, norm: Normalisation) -> Any:
         return still(role.leaf)
     kept = role.filter_axes if norm == "filter" else range(role.stack_rank)
     summed = tuple(axis for axis in range(len(role.leaf.shape)) if axis not in kept)
-    return _draw(key, index, trees.widen(role.leaf.value), summed, norm)
+    weight = trees.widen(role.leaf.value)
+    return trees.laid_out_like(_draw(key, index, weight, summed, norm), weight)
 
 
 @partial(jax.jit, static_argnums=(3, 4))
 def _draw(key: Array, index: int, weight: Array, summed: tuple[int, ...], norm: Normalisation) -> Array:
-    draw = jax.random.normal(jax.random.fold_in(key, index), weight.shape, weight.dtype)
+    layout = jax.typeof(weight).sharding
+    # On an Explicit mesh each device draws only its own part. On an Auto one the compiler sees to that.
+    explicit = layout if layout.mesh.explicit_axes else None
+    draw = jax.random.normal(jax.random.fold_in(key, index), weight.shape, weight.dtype, out_sharding=explicit)
     if norm in ("none", "weight"):
         return draw * weight if norm == "weight" else draw
     wanted, drawn = (jnp.sqrt(jnp.sum(array**2, summed, keepdims=True)) for array in (weight, draw))

@@ -9,88 +9,91 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
-SURE_PER_STRATUM = 4
+# Keeps the regression solvable where two controls are the same, and is far below any real variance.
 _RIDGE = 1e-9
-# The error allows for one example so extreme that only one sample in eight would have met it.
+# The error allows for one example so extreme that only one sample in eight would have met it. That is a
+# calibration: it holds nine errors in ten within two standard errors on the tests' Pareto and lognormal losses.
 _MISSED_RARITY = 8
+# A tail whose squares fall more slowly than this has no mean, and a steeper fit only reflects its own noise.
+_STEEPEST_TAIL = 2
+
+
+class Population(NamedTuple):
+    """The size of each stratum, and what a pool says of the controls.
+
+    That is their means over all examples, the covariance of those means' errors, and their covariance over examples.
+    """
+
+    sizes: np.ndarray
+    control_means: np.ndarray = np.zeros(0)
+    control_error: np.ndarray = np.zeros((0, 0))
+    control_spread: np.ndarray = np.zeros((0, 0))
+
+
+class Drawn(NamedTuple):
+    """For each drawn example: its stratum, the chance that it had of being drawn, and its controls."""
+
+    strata: np.ndarray
+    chances: np.ndarray
+    controls: np.ndarray
 
 
 class Estimate(NamedTuple):
-    """One entry a metric. `explained` is the variance over examples that the controls account for."""
+    """One entry for each column of values. `explained` is the variance over examples that controls account for."""
 
     mean: np.ndarray
     variance: np.ndarray
     explained: np.ndarray
 
 
-class Draw:
-    """An order in which to take examples, such that every first part of it is a probability sample."""
-
-    def __init__(self, strata: np.ndarray, lots: np.ndarray, weights: np.ndarray) -> None:
-        self._weights = weights
-        self._sure = SURE_PER_STRATUM / np.bincount(strata)[strata]
-        self._priority = np.where(lots < self._sure, 0, lots / weights)
-        self.order = np.argsort(self._priority, kind="stable")
-
-    def probabilities(self, count: int) -> np.ndarray:
-        """The chance that each of the first `count` examples had of being among them."""
-        drawn, threshold = self.order[:count], self._priority[self.order[count]]
-        return np.clip(threshold * self._weights[drawn], self._sure[drawn], 1)
-
-
-def stratified_lots(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A uniform number for each example, evenly spread within each stratum."""
-    sizes = np.bincount(strata)
-    order = np.lexsort((rng.random(len(strata)), strata))
-    ranks = np.empty(len(strata))
-    ranks[order] = np.arange(len(strata)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return (ranks + rng.random(len(strata))) / sizes[strata]
-
-
 def stratum_means(values: np.ndarray, strata: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """Means (strata, columns) of `values` (examples, columns)."""
     weights = np.ones(len(strata)) if weights is None else weights
-    sums = np.array([np.bincount(strata, weights * column) for column in values.T])
-    totals = np.bincount(strata, weights)
-    return sums.reshape(-1, len(totals)).T / totals[:, None]
+    membership = sparse.csc_array((weights, strata, np.arange(len(strata) + 1)))
+    return membership @ values / np.bincount(strata, weights)[:, None]
 
 
-def estimate(
-    values: np.ndarray, drawn: np.ndarray, chances: np.ndarray, strata: np.ndarray, controls: np.ndarray
-) -> Estimate:
-    """`values` (drawn, metrics) belong to the examples `drawn`; `controls` is (all examples, any number)."""
-    total, groups = len(strata), strata[drawn]
-    # How many undrawn examples each drawn one stands for.
-    stands_for = np.maximum(1 / chances - 1, 1e-12)
-    value_means, control_means = (stratum_means(v, groups, stands_for) for v in (values, controls[drawn]))
-    y, all_x = values - value_means[groups], controls - control_means[strata]
-    x = all_x[drawn]
+def estimate(values: np.ndarray, drawn: Drawn, population: Population) -> Estimate:
+    """`values` are (drawn, columns). The variance has two phases: these examples, and the controls' own error."""
+    strata, total = drawn.strata, population.sizes.sum()
+    # How many undrawn examples each drawn one stands for. A sure one keeps a trace, so that no stratum is empty.
+    stands_for = np.maximum(1 / drawn.chances - 1, 1e-12)
+    value_means = stratum_means(values, strata, stands_for)
+    control_means = stratum_means(drawn.controls, strata, stands_for)
+    y, x = values - value_means[strata], drawn.controls - control_means[strata]
+
     ridge = _RIDGE * total * np.eye(x.shape[1])
-    solved = np.linalg.solve(x.T @ (stands_for[:, None] * x) + ridge, x.T).T * stands_for[:, None]
+    weighted_x = stands_for[:, None] * x
+    solved = weighted_x @ np.linalg.inv(x.T @ weighted_x + ridge)
     slopes = solved.T @ y
-    residuals = y - x @ slopes
-    share = stands_for / np.bincount(groups, stands_for)[groups]
-    left_out = residuals / np.maximum(1 - share - np.sum(solved * x, 1), 1e-6)[:, None]
+    share = stands_for / np.bincount(strata, stands_for)[strata]
+    leverage = share + np.sum(solved * x, axis=1)
+    left_out = (y - x @ slopes) / np.maximum(1 - leverage, 1e-6)[:, None]
 
-    undrawn, undrawn_x = np.bincount(strata) - np.bincount(groups), all_x.sum(0) - x.sum(0)
+    undrawn = population.sizes - np.bincount(strata)
+    undrawn_x = total * population.control_means - population.sizes @ control_means - x.sum(axis=0)
     predicted = undrawn @ value_means + undrawn_x @ slopes
-    mean = (values.sum(0) + predicted + stands_for @ left_out) / total
+    mean = (values.sum(axis=0) + predicted + stands_for @ left_out) / total
 
-    influence = share * undrawn[groups] + solved @ undrawn_x
-    terms = (influence**2 + stands_for)[:, None] * left_out**2
-    variance = terms.sum(0) + _largest_missed(terms)
+    influence = share * undrawn[strata] + solved @ undrawn_x
+    variance = sum_with_tail((influence**2 + stands_for)[:, None] * left_out**2)
     # A metric of zeros and ones may have shown only one of them.
-    variance += np.isin(values, (0, 1)).all(0) * np.mean(stands_for**2 + stands_for)
-    return Estimate(mean, variance / total**2, np.var(all_x @ slopes, axis=0))
+    is_binary = np.all((values == 0) | (values == 1), axis=0)
+    variance += is_binary * np.mean(stands_for**2 + stands_for)
+    inherited = np.sum(slopes * (population.control_error @ slopes), axis=0)
+    explained = np.sum(slopes * (population.control_spread @ slopes), axis=0)
+    return Estimate(mean, variance / total**2 + inherited, explained)
 
 
-def _largest_missed(terms: np.ndarray) -> np.ndarray:
-    """The size of a term rarer than any seen, from a power law fitted to the largest ones (Hill's estimate).
+def sum_with_tail(terms: np.ndarray) -> np.ndarray:
+    """Each column's sum, and one term rarer than any seen, from a power law fitted to the largest (Hill 1975).
 
     With a heavy tail, a sample that missed the largest values has both a low mean and a low variance.
     """
-    tail = math.isqrt(len(terms))
-    largest = np.sort(terms, axis=0)[-tail - 1 :] + np.finfo(float).tiny
-    exponent = np.mean(np.log(largest[1:]) - np.log(largest[0]), axis=0)
-    return largest[0] * (tail * _MISSED_RARITY) ** np.minimum(exponent, 2)
+    tail = min(math.isqrt(len(terms)), len(terms) - 1)
+    largest = np.partition(terms, -tail - 1, axis=0)[-tail - 1 :] + np.finfo(float).tiny
+    threshold = largest[0]
+    exponent = np.mean(np.log(largest[1:]) - np.log(threshold), axis=0)
+    return terms.sum(axis=0) + threshold * (tail * _MISSED_RARITY) ** np.minimum(exponent, _STEEPEST_TAIL)

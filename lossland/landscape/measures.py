@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from ..engine.evaluation import Loss
+from ..engine.losses import Loss
 from ..errors import LosslandError, check_at_least
 from ..params.trees import PyTree
 from ..store.results import provenance

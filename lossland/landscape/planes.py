@@ -1,34 +1,29 @@
 """Lines and planes that pass through trained models, with those models placed on them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from ..engine.evaluation import Evaluator, Loss
-from ..engine.workers import Workers
+from ..engine.batches import Data
+from ..engine.losses import Loss, Model
+from ..engine.problem import open_problem
 from ..errors import LosslandError, check_at_least
 from ..params import trees
 from ..params.layout import is_statistic
 from ..params.trees import PyTree
 from ..store import results
+from .charts import Floored, MovingState, RecomputedState, state_of
 from .directions import still
-from .grids import VaryingState
 from .surfaces import surface
 
 _MARGIN = 0.25
 # Rounding to float32 moves a point this far, relative to its norm.
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
-
-
-def recomputed(statistics: Callable[[PyTree, Any], PyTree], batch: Any) -> VaryingState:
-    """A `state=` that is `statistics(params, batch)` at each point. For our nets that is `loss.calibrate`."""
-    return VaryingState("recomputed", lambda params, _, batch: statistics(params, batch), batch)
 
 
 @dataclass(frozen=True)
@@ -49,7 +44,7 @@ class Plane:
     labels: tuple[str, ...]
     explained: np.ndarray
 
-    def surface(self, loss: Loss, data: Any, *, points: int = 41, **options: Any) -> xr.Dataset:
+    def surface(self, loss: Loss, data: Data, *, points: int = 41, **options: Any) -> xr.Dataset:
         """`lossland.surface`, by default on about `points` a side around the path, with the path in the result.
 
         "path_loss" is each model's own loss, which off the plane is not the loss under its position.
@@ -58,33 +53,26 @@ class Plane:
         for axis, along in zip(axes, self.positions.T, strict=True):
             reach = _MARGIN * max(np.ptp(along), np.ptp(self.positions, axis=0).max() / 2)
             options.setdefault(axis, _through_zero(along.min() - reach, along.max() + reach, points, len(axes) == 1))
-        state = options.setdefault("state", self.state)
-
-        def guarded(params: PyTree, *rest: Any) -> Any:
-            return loss(_floored(params, least), *rest)
-
-        least = _least_variances(self.path, marked_only=True)
-        result = surface(guarded if least else loss, self.origin, data, self.directions, **options)
-        with Workers(options.get("devices"), options.get("precision", "highest")) as workers:
-            states = self.states
-            if states[0] is None:
-                varies = isinstance(state, VaryingState)
-                states = [
-                    state.at(p, at, state.inputs) if varies else state
-                    for p, at in zip(self.path, self.positions, strict=True)
-                ]
-            evaluator = Evaluator(loss, self.path[0], data, states[0], options.get("batch_size"), workers)
-            own = [(trees.split(p)[0], trees.split(s)[0]) for p, s in zip(self.path, states, strict=True)]
-            result["path_loss"] = (
-                "snapshot",
-                [evaluator.shared_mean(evaluator.means, workers.place(w))[0] for w in own],
-            )
+        state = options.pop("state", self.state)
+        floored = Floored(state, _least_variances(self.path, marked_only=True))
+        result = surface(loss, self.origin, data, self.directions, state=floored, **options)
+        result["path_loss"] = "snapshot", self._own_losses(loss, data, state, options)
         result["path_distance"] = "snapshot", self.distances
         for axis, along, label in zip(axes, self.positions.T, self.labels, strict=True):
             result[f"path_{axis}"], result[axis].attrs["long_name"] = ("snapshot", along), label
-        if options.get("out") is not None and workers.host == 0:
+        if options.get("out") is not None and jax.process_index() == 0:
             results.save(result, options["out"])
         return result
+
+    def _own_losses(self, loss: Loss, data: Data, state: PyTree, options: dict[str, Any]) -> list[float]:
+        """A model without a state of its own takes the one that the surface had."""
+        states = self.states
+        if states[0] is None:
+            states = [state_of(state, model) if isinstance(state, RecomputedState) else state for model in self.path]
+        models = [Model(loss, params, own) for params, own in zip(self.path, states, strict=True)]
+        settings = {name: options[name] for name in ("batch_size", "precision", "devices") if name in options}
+        with open_problem(models[0], data, **settings) as problem:
+            return [problem.means_at(problem.like_weights(model.weights))[0] for model in models]
 
 
 def _through_zero(low: float, high: float, points: int, and_one: bool) -> np.ndarray:
@@ -155,8 +143,9 @@ def _states(path: Sequence[PyTree], states: Sequence[PyTree] | None) -> Sequence
 
 def _flat(like: PyTree, tree: PyTree, what: str) -> np.ndarray:
     """The trained numbers. Running statistics have no part in the geometry."""
-    pairs = zip(filter(trees.is_numeric, trees.leaves(like)), trees.aligned(like, tree, what), strict=True)
-    return np.concatenate([v.ravel() for leaf, v in pairs if leaf.is_float and not is_statistic(leaf)], dtype=float)
+    pairs = zip(trees.numeric_leaves(like), trees.aligned(like, tree, what), strict=True)
+    trained = [np.asarray(value).ravel() for leaf, value in pairs if leaf.is_float and not is_statistic(leaf)]
+    return np.concatenate(trained, dtype=float)
 
 
 def _offsets(models: Sequence[PyTree], origin: PyTree, what: str) -> tuple[np.ndarray, float]:
@@ -189,7 +178,8 @@ def _mixed(models: Sequence[PyTree], origin: PyTree, mixture: np.ndarray) -> PyT
         if base is None:
             values.append(still(leaf))
         else:
-            values.append(np.tensordot(mixture, np.array(others, float) - base, 1).astype(base.dtype))
+            offsets = np.array(others, float) - np.asarray(base)
+            values.append(trees.laid_out_like(np.tensordot(mixture, offsets, 1).astype(base.dtype), base))
     return jax.tree.unflatten(jax.tree.structure(origin), values)
 
 
@@ -208,21 +198,13 @@ def _spanned(
     plane = Plane(models[at], directions, None, models, states, positions, distances, tuple(labels), explained)
     if states[at] is None:
         return plane
-    arrays, rebuild = trees.split(states[at])
-    steps = [trees.aligned(states[at], _mixed(states, states[at], mixture), "a state") for mixture in mixtures]
-
-    def moved(_: PyTree, position: jax.Array, inputs: Any) -> PyTree:
-        arrays, steps, least = inputs
-        for distance, step in zip(position, steps, strict=True):
-            arrays = [a if s is None else a + distance.astype(s.dtype) * s for a, s in zip(arrays, step, strict=True)]
-        return _floored(rebuild(arrays), least)
-
-    return replace(plane, state=VaryingState("moved", moved, (arrays, steps, _least_variances(states))))
+    steps = [_mixed(states, states[at], mixture) for mixture in mixtures]
+    return replace(plane, state=MovingState(states[at], steps, _least_variances(states)))
 
 
 def _least_variances(models: Sequence[PyTree], marked_only: bool = False) -> dict[str, np.ndarray]:
     return {
-        same[0].path: np.min([leaf.value for leaf in same], axis=0)
+        same[0].path: np.min([np.asarray(leaf.value) for leaf in same], axis=0)
         for same in zip(*map(trees.leaves, models), strict=True)
         if same[0].is_float and _may_be_variance(same) and (not marked_only or is_statistic(same[0]))
     }
@@ -232,11 +214,3 @@ def _may_be_variance(same: Sequence[trees.Leaf]) -> bool:
     # An Equinox state does not name its arrays.
     unnamed = any(trees.derives_from(owner, "equinox", "State") for owner in same[0].owners)
     return "var" in same[0].path.split("/")[-1] or (unnamed and all(np.min(leaf.value) > 0 for leaf in same))
-
-
-def _floored(tree: PyTree, least: dict[str, Any]) -> PyTree:
-    """Beyond the models a moving variance would go negative, so it stops at the least that they have."""
-    values = [
-        jnp.maximum(leaf.value, least[leaf.path]) if leaf.path in least else leaf.value for leaf in trees.leaves(tree)
-    ]
-    return jax.tree.unflatten(jax.tree.structure(tree), values)

@@ -1,151 +1,192 @@
-"""Sampled surfaces: which points become anchors, and when a point has had enough examples.
+"""When a point has had enough examples.
 
-An anchor is a point evaluated on every example. Its losses tell its neighbours which examples are hard,
-and serve them as control variates. Points go in three stages (the origin, a coarse lattice, the rest),
-and each uses only the anchors of earlier stages, so the result does not depend on timing or on resuming.
+The points of a coarse lattice are anchors. Each takes a pool: a first part of one common order of the examples,
+whose size follows from the tolerance and not from the data. A cell's points then draw from its corners' pool, with
+the corners' losses as control variates. No result depends on timing, on resuming, or on which points go together.
 """
 
 import math
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ..errors import LosslandError
-from .estimation import SURE_PER_STRATUM, Draw, estimate, stratified_lots, stratum_means
-from .grids import Grid
+from .draws import KNOB, SURE_PER_STRATUM, CommonDraw, Draw, GuidedDraw
+from .estimation import sum_with_tail
+from .lattice import Cell, Lattice
+from .rarities import Rarities
 
-MAX_ANCHOR_BYTES = 2**28
-_MAX_LATTICE_SIDE = 11
-_MIN_LATTICE_STRIDE = 4
-_MIN_POINTS_FOR_ANCHORS = 4
-_PILOT = 96
-_PILOT_WITHOUT_ANCHORS = 4096
-_CONTROLS, _CONTROL_REACH = 8, 2.0
-_GUIDES, _GUIDE_REACH = 4, 1.0
-_SAVED_BY_AN_ANCHOR = 0.7
-# Of the largest 8N/n values, a sample of n often sees too few to judge their variance.
-_MISSABLE = 8
+MAX_POOL_BYTES = 2**28
+# A dozen examples for each slope of the regression, by the usual rule of ten or more.
+_PILOT, _MOST_CONTROLS = 96, 8
+# The variance of a loss with a kurtosis of 60, as at a basin's rim, is then known to a quarter.
+_ANCHOR_PILOT = 1024
+# The origin's pool. It meets a loss that one example in ten thousand has 19 times in 20.
+_SCOUT_POOL = 30_000
+# With fewer points that pool would be most of the work, so each takes a larger pilot instead.
+_LEAST_POINTS_FOR_SCOUT, _LONE_PILOT = 4, 4096
+# The part of a point's allowed variance that its pool may take. In two-phase sampling (Cochran 1977, chapter 12)
+# this costs least where two dozen points share an anchor that leaves 15% of their variance unexplained.
+_POOL_SHARE = 0.4
+# Sizes are this far apart, so that a sample is on average 5% larger than it need be.
+_RUNG = 1.1
+
+# Each anchor's losses along the common order.
+Pools = Mapping[int, np.ndarray]
+# (which of the points, their examples so far, the examples to add) -> each point's values (examples, metrics)
+Evaluate = Callable[[np.ndarray, int, np.ndarray], Iterable[np.ndarray]]
+
+
+class Tolerance(NamedTuple):
+    rtol: float
+    atol: float
+
+    @classmethod
+    def given(cls, rtol: float | None, atol: float | None) -> Self | None:
+        """None asks for an exact result."""
+        for name, value in (("rtol", rtol), ("atol", atol)):
+            if value is not None and not 0 <= value < math.inf:
+                raise LosslandError(f"{name} must be zero or positive, and finite; got {value}")
+        return None if rtol is None and atol is None else cls(rtol or 0.0, atol or 0.0)
+
+    def variance(self, mean: float) -> float:
+        return (self.atol + self.rtol * abs(mean)) ** 2
 
 
 class Sample(NamedTuple):
-    """One entry a metric. `losses` holds every example's loss at a new anchor, and is otherwise empty."""
+    """A point's mean and standard error of each metric, and its `values` (examples, metrics) in the order drawn."""
 
     mean: np.ndarray
     stderr: np.ndarray
-    examples: int
-    losses: np.ndarray
+    values: np.ndarray
 
 
-def check_tolerances(rtol: float | None, atol: float | None) -> None:
-    for name, value in (("rtol", rtol), ("atol", atol)):
-        if value is not None and not 0 <= value < math.inf:
-            raise LosslandError(f"{name} must be zero or positive, and finite; got {value}")
+class Design(NamedTuple):
+    """How some points are sampled: in which order, and mindful of which anchors' rare losses."""
+
+    draw: Draw
+    pilot: int
+    rarities: Sequence[Rarities] = ()
 
 
 class Sampler:
-    """The plan for one grid and one data set. Sample sizes are multiples of `step`."""
+    """The plan for one lattice and one data set. Sample sizes are multiples of `step`."""
 
-    def __init__(
-        self, grid: Grid, size: int, strata: ArrayLike | None, seed: ArrayLike, rtol: float, atol: float, step: int
-    ) -> None:
-        self.grid, self.size, self.rtol, self.atol, self.step = grid, size, rtol, atol, step
-        self.strata = _as_strata(strata, size)
-        # One draw serves every point, so that neighbours err alike and the picture has no false grain.
-        self._lots = stratified_lots(self.strata, np.random.default_rng(np.asarray(seed, np.uint32)))
-        order = grid.coarse_to_fine()
-        self._lattice, self._spacing = self._plan_lattice()
-        anchored = grid.size >= _MIN_POINTS_FOR_ANCHORS
-        self._origin = int(order[0]) if anchored else None
-        on_lattice = np.isin(order[1:], self._lattice)
-        self.stages = [order[:1], order[1:][on_lattice], order[1:][~on_lattice]] if anchored else [order]
-        pilot = _PILOT if anchored else max(_PILOT, min(_PILOT_WITHOUT_ANCHORS, size // 4))
-        self._pilot = max(pilot, (SURE_PER_STRATUM + 1) * (self.strata.max() + 1))
+    def __init__(self, lattice: Lattice, common: CommonDraw, tolerance: Tolerance, step: int, metrics: int = 1) -> None:
+        self.lattice, self.common, self.tolerance, self.step = lattice, common, tolerance, step
+        self.size = int(common.sizes.sum())
+        self._pilot = max(_PILOT, (SURE_PER_STRATUM + 1) * len(common.sizes))
+        has_scout = lattice.points >= _LEAST_POINTS_FOR_SCOUT
+        self._scout = int(lattice.anchors[0]) if has_scout else None
+        self._anchor_pilot = max(self._pilot, min(_ANCHOR_PILOT if has_scout else _LONE_PILOT, self.size // 4))
+        self.largest_pool = max(MAX_POOL_BYTES // (4 * metrics * len(lattice.anchors)), self._anchor_pilot)
 
-    def _plan_lattice(self) -> tuple[np.ndarray, np.ndarray]:
-        affordable = max(MAX_ANCHOR_BYTES // (4 * self.size) - 1, 1) ** (1 / len(self.grid.shape))
-        lines, spacing = [], []
-        for values, centre in zip(self.grid.coords.values(), self.grid.centre(), strict=True):
-            count = min(_MAX_LATTICE_SIDE, (len(values) - 1) // _MIN_LATTICE_STRIDE + 1, int(affordable))
-            lines.append(np.linspace(0, len(values) - 1, count).round().astype(int) if count > 1 else [centre])
-            spacing.append(np.ptp(values) / max(count - 1, 1) or 1.0)
-        return np.ravel_multi_index(np.meshgrid(*lines), self.grid.shape).ravel(), np.array(spacing[::-1])
+    def pilots(self, anchors: np.ndarray, evaluate: Evaluate) -> list[Sample]:
+        """First, each anchor goes as far as its own tolerance asks, and the origin far enough to see rare losses."""
+        least = [min(_SCOUT_POOL, self.largest_pool) if point == self._scout else 0 for point in anchors]
+        return self._in_rounds(Design(self.common, self._anchor_pilot), least, evaluate, self.largest_pool)
 
-    def sample(
-        self, point: int, values_of: Callable[[np.ndarray], np.ndarray], anchors: Mapping[int, np.ndarray]
-    ) -> Sample:
-        """Evaluate `values_of(examples) -> (examples, metrics)` until the first metric is known well enough."""
-        may_anchor = self._origin is not None and (point == self._origin or point in self._lattice)
-        if may_anchor:
-            anchors = {known: losses for known, losses in anchors.items() if known == self._origin}
-        controls, weights = self._guidance(point, anchors)
-        draw = Draw(self.strata, self._lots, weights)
-        worth_anchoring = self.size * len(self._lattice) / (_SAVED_BY_AN_ANCHOR * self.grid.size)
-        parts: list[np.ndarray] = []
-        count, wanted = 0, float(self.size if point == self._origin else self._pilot)
-        while True:
-            previous, count = count, min(self.size, math.ceil(wanted / self.step) * self.step)
-            parts.append(values_of(draw.order[previous:count]))
-            values = np.concatenate(parts)
-            # One NaN or infinite loss settles the mean.
-            if count == self.size or not np.isfinite(values[:, 0]).all():
-                return _settled(values, draw.order, self.size, may_anchor)
-            with np.errstate(invalid="ignore"):
-                found = estimate(values, draw.order[:count], draw.probabilities(count), self.strata, controls)
-            mean = np.clip(found.mean, values.min(0), values.max(0))
-            variance = found.variance.copy()
-            if self._origin is not None and self._origin in anchors:
-                tail = self._tail_variance(anchors[self._origin], values[:, 0], draw.order[:count])
-                variance[0] = max(variance[0], (tail - found.explained[0]) * (1 / count - 1 / self.size))
-            allowed = (self.atol + self.rtol * abs(mean[0])) ** 2
-            # In a basin a few large losses make the mean, and only an anchor shows which they are.
-            in_basin = may_anchor and 3 * np.median(np.abs(values[:, 0])) < abs(mean[0])
-            if variance[0] <= allowed and allowed > 0 and not in_basin:
-                return Sample(mean, np.sqrt(variance), count, np.empty(0))
-            needed = 1 / ((1 / count - 1 / self.size) * allowed / max(variance[0], 1e-300) + 1 / self.size)
-            promoted = in_basin or (may_anchor and count > self._pilot and needed > worth_anchoring)
-            wanted = self.size if promoted else max(count + 1, min(1.5 * count, (count + needed) / 2))
+    def plan(self, pilots: Pools) -> tuple[Design, dict[int, int]]:
+        """How anchors go on, and the least pool of each: one whose error leaves room for every cell that it bounds."""
+        design = Design(self.common, self._anchor_pilot, self._rarities([self._scout], pilots))
+        needs = {point: self._need(losses, design) for point, losses in pilots.items()}
+        least = {point: len(losses) for point, losses in pilots.items()}
+        for cell in self.lattice.cells:
+            need = max(np.mean([needs[corner] for corner in cell.corners]), 1)
+            pool = min(math.ceil(1 / (_POOL_SHARE / need + 1 / self.size)), self.largest_pool)
+            least |= {corner: max(least[corner], pool) for corner in cell.corners}
+        return design, least
 
-    def _guidance(self, point: int, anchors: Mapping[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """Control variates from the nearby anchors, and weights that favour the examples they find hard."""
-        known = np.array(sorted(anchors), int)
-        offsets = (self.grid.position(known) - self.grid.position(point)) / self._spacing
-        distances = np.linalg.norm(offsets, axis=-1)
-        nearest = np.argsort(distances, kind="stable")[:_CONTROLS]
-        nearest = nearest[distances[nearest] <= _CONTROL_REACH]
-        losses = np.array([anchors[anchor] for anchor in known[nearest]], float).reshape(-1, self.size).T
-        guides = losses[:, : min(_GUIDES, np.sum(distances <= _GUIDE_REACH))].sum(1)
-        hardness = np.abs(guides - np.quantile(guides, 0.1))
-        weights = 0.3 + np.sqrt(hardness / (hardness.mean() or 1.0))
-        spread = losses.std(0)
-        return losses[:, spread > 0] / spread[spread > 0], weights
+    def _need(self, losses: np.ndarray, design: Design) -> float:
+        """How many examples of endless data an anchor with these losses would need."""
+        if not np.isfinite(losses).all():
+            return 0.0
+        column = losses.astype(float)[:, None]
+        seen = sum_with_tail(self.common.deviations(column) ** 2) / len(column)
+        spread = np.max([seen, *(one.spread(column) for one in design.rarities)])
+        allowed = self.tolerance.variance(self.common.estimate(column).mean.item())
+        return spread / allowed if allowed else math.inf
 
-    def _tail_variance(self, origin: np.ndarray, seen: np.ndarray, drawn: np.ndarray) -> float:
-        """The variance held, at the origin, by values so rare that this sample may have seen too few."""
-        residuals = origin - stratum_means(origin[:, None], self.strata)[self.strata, 0]
-        rare = max(1, _MISSABLE * self.size // len(drawn))
-        here, there = np.median(np.abs(seen)), np.median(np.abs(origin[drawn]))
-        scale = here / there if here < there else 1.0
-        return float(scale**2 * np.partition(residuals**2, -rare)[-rare:].sum() / self.size)
+    def _rarities(self, anchors: Iterable[int | None], pools: Pools) -> list[Rarities]:
+        columns = [losses.astype(float)[:, None] for losses in _finite(anchors, pools)]
+        return [Rarities(column[:, 0], self.common.deviations(column)[:, 0]) for column in columns]
+
+    def design_for(self, cell: Cell, pools: Pools, anchors: Design) -> Design:
+        """A cell's pool is the least of its corners'. `anchors` is the design that `plan` gave."""
+        corners = _finite(cell.corners, pools)
+        if not corners:
+            return anchors
+        size = min(map(len, corners))
+        others = [losses for losses in _finite(cell.around, pools) if len(losses) >= size]
+        controls = [losses[:size] for losses in corners + others][:_MOST_CONTROLS]
+        draw = GuidedDraw(self.common, np.stack(controls, axis=1, dtype=float))
+        return Design(draw, self._pilot, [*anchors.rarities, *self._rarities(cell.corners[: KNOB["near"]], pools)])
+
+    def sample(self, design: Design, least: Sequence[int], evaluate: Evaluate) -> list[Sample]:
+        """A point for each entry of `least`, on that many examples or more."""
+        return self._in_rounds(design, least, evaluate, self.size)
+
+    def _in_rounds(self, design: Design, least: Sequence[int], evaluate: Evaluate, most: int) -> list[Sample]:
+        """In a round, all points that are still open get the same next examples."""
+        due = {point: self._rung(max(wanted, design.pilot)) for point, wanted in enumerate(least)}
+        parts: dict[int, list[np.ndarray]] = {point: [] for point in due}
+        samples, count = {}, 0
+        while due:
+            had, count = count, min(due.values())
+            examples = design.draw.examples(had, count)
+            for point, part in zip(due, evaluate(np.array(list(due)), had, examples), strict=True):
+                parts[point].append(part)
+            judged = [point for point in due if due[point] == count]
+            values = np.stack([np.concatenate(parts[point]) for point in judged], axis=1)
+            for point, sample in zip(judged, self._samples(design, values), strict=True):
+                wanted = self._wanted(sample)
+                if wanted is None or count >= most:
+                    samples[point] = sample
+                    del due[point], parts[point]
+                else:
+                    due[point] = self._rung(min(wanted, most))
+        return [samples[point] for point in range(len(least))]
+
+    def _samples(self, design: Design, values: np.ndarray) -> list[Sample]:
+        """From `values` (examples, points, metrics). One NaN or infinite loss settles a mean."""
+        count, wide = len(values), values.astype(float)
+        with np.errstate(invalid="ignore", over="ignore"):
+            mean = wide.mean(axis=0)
+            variance, explained, finite = np.zeros_like(mean), np.zeros_like(mean), np.isfinite(mean)
+            if count < self.size:
+                known = wide[:, finite]
+                estimated, variance[finite], explained[finite] = design.draw.estimate(known)
+                mean[finite] = np.clip(estimated, known.min(axis=0), known.max(axis=0))
+                mean[~finite[:, 0], 1:] = np.nan
+                for rarities in design.rarities:
+                    unexplained = rarities.spread(wide[:, :, 0]) - explained[:, 0]
+                    variance[:, 0] = np.maximum(variance[:, 0], unexplained * (1 / count - 1 / self.size))
+            stderr = np.where(np.isfinite(mean), np.sqrt(variance), np.nan)
+        return [Sample(mean[point], stderr[point], values[:, point]) for point in range(len(mean))]
+
+    def _wanted(self, sample: Sample) -> float | None:
+        """The size at which to judge this sample again, if it is not good enough."""
+        count, variance = len(sample.values), sample.stderr[0] ** 2
+        if count == self.size or not np.isfinite(sample.mean[0]):
+            return None
+        allowed = self.tolerance.variance(sample.mean[0])
+        if allowed == 0:
+            return self.size if self.tolerance == (0, 0) else 2 * count
+        if variance <= allowed:
+            return None
+        needed = 1 / ((1 / count - 1 / self.size) * allowed / variance + 1 / self.size)
+        # Half of the way, and at most twice as many: the need is itself an estimate.
+        return max(count + 1, min(2 * count, (count + needed) / 2))
+
+    def _rung(self, wanted: float) -> int:
+        """The next size on a ladder that all points share, so that a few rounds serve many."""
+        steps, rung = math.ceil(wanted / self.step), 1
+        while rung < steps:
+            rung = math.ceil(rung * _RUNG)
+        return min(rung * self.step, self.size)
 
 
-def _settled(values: np.ndarray, order: np.ndarray, size: int, may_anchor: bool) -> Sample:
-    with np.errstate(invalid="ignore"):
-        mean = values.mean(0)
-    if len(values) < size:
-        mean[1:] = np.nan
-    losses = np.empty(0, np.float32)
-    if may_anchor and np.isfinite(mean[0]):
-        losses = values[np.argsort(order), 0].astype(np.float32)
-    return Sample(mean, np.where(np.isfinite(mean), 0.0, np.nan), len(values), losses)
-
-
-def _as_strata(strata: ArrayLike | None, size: int) -> np.ndarray:
-    if strata is None:
-        return np.zeros(size, int)
-    if np.shape(strata) not in ((size,), (size, 1)):
-        raise LosslandError(f"strata needs one label an example, ({size},); got shape {np.shape(strata)}")
-    _, labels, counts = np.unique(np.ravel(strata), return_inverse=True, return_counts=True)
-    # A stratum too small to sample from would be evaluated whole, so those share one.
-    return np.unique(np.where(counts[labels] < 4 * SURE_PER_STRATUM, -1, labels), return_inverse=True)[1]
+def _finite(anchors: Iterable[int | None], pools: Pools) -> list[np.ndarray]:
+    """The losses of those of these anchors that did not diverge."""
+    return [pools[point] for point in anchors if point is not None and np.isfinite(pools[point]).all()]

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any
 
 import jax
@@ -79,9 +80,24 @@ def select(found: Sequence[Leaf], patterns: str | Sequence[str]) -> list[bool]:
     return [any(leaf.matches(pattern) for pattern in patterns) for leaf in found]
 
 
+def is_sharded(value: Any) -> bool:
+    """Whether this is an array that lies on several devices."""
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and value.sharding.num_devices > 1
+
+
+def laid_out_like(value: Any, like: Any) -> Any:
+    """`value`, sharded as `like` is, if that is."""
+    return jax.device_put(value, like.sharding) if is_sharded(like) else value
+
+
+@cache
+def widened(dtype: np.dtype) -> np.dtype:
+    """float32 for a half-precision float, in which a small step would be rounded away."""
+    return np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+
+
 def widen(value: Any) -> Any:
-    """Half-precision floats as float32, in which a small step is not rounded away."""
-    narrow = is_array(value) and jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize < 4
+    narrow = is_array(value) and widened(value.dtype) != value.dtype
     return value.astype(np.float32) if narrow else value
 
 
@@ -89,19 +105,28 @@ def split(tree: PyTree) -> tuple[list[Any], Callable[[Sequence[Any]], PyTree]]:
     """The leaves that jit can take, widened, and the function that rebuilds a tree around such leaves."""
     found, structure = leaves(tree), jax.tree.structure(tree)
     slots = [index for index, leaf in enumerate(found) if is_numeric(leaf)]
+    others = [None if is_numeric(leaf) else leaf.value for leaf in found]
 
     def rebuild(arrays: Sequence[Any]) -> PyTree:
-        values = [leaf.value for leaf in found]
+        values = list(others)
         for index, array in zip(slots, arrays, strict=True):
             values[index] = array
         return jax.tree.unflatten(structure, values)
 
-    values = [found[index].value for index in slots]
-    return [widen(value if is_array(value) else np.asarray(value)) for value in values], rebuild
+    return [_as_array(found[index].value) for index in slots], rebuild
+
+
+def _as_array(value: Any) -> Any:
+    return widen(value if is_array(value) else np.asarray(value))
 
 
 def is_numeric(leaf: Leaf) -> bool:
     return is_array(leaf.value) or leaf.is_float
+
+
+def numeric_leaves(tree: PyTree) -> list[Leaf]:
+    """The leaves whose values `split` gives."""
+    return list(filter(is_numeric, leaves(tree)))
 
 
 def aligned(params: PyTree, other: PyTree, what: str) -> list[Any]:
@@ -126,7 +151,7 @@ def aligned(params: PyTree, other: PyTree, what: str) -> list[Any]:
         elif theirs[leaf.path].shape != leaf.shape:
             raise LosslandError(f"{what} has {leaf.path} of shape {theirs[leaf.path].shape}; expected {leaf.shape}")
         else:
-            values.append(widen(np.asarray(theirs[leaf.path].value)))
+            values.append(_as_array(theirs[leaf.path].value))
     return values
 
 

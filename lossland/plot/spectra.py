@@ -37,5 +37,7 @@ def spectrum(result: xr.Dataset, ax: Axes | None = None, *, label: str | None = 
             }
             ax.plot(values[chosen], np.full(chosen.sum(), 0.03), "^", label=name, **marks)
     ax.set_xlabel(f"eigenvalue of the Hessian over {result.sizes['parameter']:,} parameters")
+    if "unfinished" in result.attrs:
+        ax.set_title("unfinished")
     ax.legend(frameon=False, fontsize=8)
     return ax

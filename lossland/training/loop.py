@@ -1,37 +1,37 @@
 """Training our nets."""
 
 import json
-import time
 import warnings
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import asdict, replace
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
-from ..engine.batches import length
+from ..engine import schedule
+from ..engine.batches import Batches, length, shapes_of
+from ..engine.feed import Feed
+from ..engine.memory import out_of_memory_means
 from ..errors import FilePath, LosslandError, LosslandWarning, check_at_least
-from ..landscape import journal
-from ..nets import MLP, DeepMLP
+from ..nets import DeepMLP
 from ..nets.catalogue import describe
 from ..params import trees
-from ..params.trees import PyTree
 from ..progress import progress_bar
-from ..store.files import sole_writer
+from ..store.journal import Form, open_journal
 from ..store.results import as_json
+from . import steps
 from .checkpoints import Checkpoint, Snapshot, check_checkpoint_name, load_checkpoint, save_checkpoint
 from .objective import Objective
-from .recipes import Recipe, batch_order, crop_and_flip
+from .recipes import Recipe, batch_order
+from .steps import Trainee
 
-STATISTICS_MOMENTUM = 0.9
-# Parameters, running statistics and the optimiser's state.
-Carry = tuple[PyTree, PyTree, PyTree]
+_FORM = Form("checkpoint", load_checkpoint, save_checkpoint, lambda run: run.training, lambda run: len(run.losses))
+# However small the net, a call ends after this many steps, so that progress shows.
+_MOST_STEPS_PER_CALL = 256
 
 
 def train(
@@ -72,11 +72,11 @@ def train(
             raise LosslandError("a traced run can neither keep snapshots nor write to out")
         x, y = map(jnp.asarray, data)
 
-        def scanned(carry: Carry, step: Array) -> tuple[Carry, Array]:
-            return _step(loss, recipe, carry, (x[order[step]], y[order[step]]), augment_key, step)
+        def scanned(trainee: Trainee, number: Array) -> tuple[Trainee, Array]:
+            return steps.step(loss, recipe, trainee, (x[order[number]], y[order[number]]), augment_key, number)
 
-        carry, losses = jax.lax.scan(scanned, _start(loss, recipe, key), jnp.arange(recipe.steps))
-        return Checkpoint(loss, *carry[:2], losses)
+        trainee, losses = jax.lax.scan(scanned, steps.start(loss, recipe, key), jnp.arange(recipe.steps))
+        return Checkpoint(loss, trainee.params, trainee.state, losses)
     if out is not None:
         check_checkpoint_name(out)
     described = {
@@ -88,94 +88,83 @@ def train(
         "snapshots": snapshots,
         **asdict(recipe),
     }
-    run = Checkpoint(loss, None, training=json.loads(as_json(described)))
-    with nullcontext() if out is None else sole_writer(out):
-        if out is not None and Path(out).exists() and not overwrite:
-            run = _stored(out, run)
-        batches = _HostBatches(data, order, augment_key)
-        run = _train_stepwise(run, recipe, key, batches, out, progress)
+    blank = Checkpoint(loss, None, training=json.loads(as_json(described)))
+    with (
+        open_journal(_FORM, blank, out, overwrite) as journal,
+        progress_bar("training", recipe.steps, len(journal.work.losses), progress) as advance,
+        out_of_memory_means("training depends on the batch size, so choose a smaller one in the recipe"),
+    ):
+        if len(journal.work.losses) < recipe.steps:
+            batches = Batches(tuple(map(np.asarray, data)))
+            for run in _continued(journal.work, recipe, key, batches, np.asarray(order), augment_key):
+                advance(len(run.losses) - len(journal.work.losses))
+                journal.record(run)
+    run = journal.work
     if not np.isfinite(run.losses).all():
         step = np.isfinite(run.losses).argmin()
         warnings.warn(f"training diverged: the loss is not finite at step {step}", LosslandWarning, stacklevel=2)
     return run
 
 
-def _start(loss: Objective, recipe: Recipe, key: Array) -> Carry:
-    params, state = loss.net.init(key)
-    return params, state, recipe.transformation().init(params)
+class _Call(NamedTuple):
+    """Steps that the device may still be working on."""
+
+    steps: range
+    before: Trainee
+    after: Trainee
+    losses: Array
 
 
-def _step(loss: Objective, recipe: Recipe, carry: Carry, batch: Any, key: Array, step: Any) -> tuple[Carry, Array]:
-    (params, state, optimiser), (x, y) = carry, batch
-    x = loss.prepare(crop_and_flip(jax.random.fold_in(key, step), x) if recipe.augment else x)
-
-    def mean_loss(params: PyTree) -> tuple[Array, PyTree]:
-        if isinstance(loss.net, MLP):
-            outputs, statistics = loss.net.apply(params, x), None
-        else:
-            outputs, statistics, _ = loss.net.forward(params, x, state, mode="train")
-        return loss.score(outputs, y)["loss"].mean(), statistics
-
-    (value, statistics), gradient = jax.value_and_grad(mean_loss, has_aux=True)(params)
-    updates, optimiser = recipe.transformation().update(gradient, optimiser, params)
-    # The first batch replaces the placeholder statistics, which a short run would never forget.
-    share = jnp.maximum(1 - STATISTICS_MOMENTUM, 1 / (step + 1))
-    state = jax.tree.map(lambda old, new: old + share * (new - old), state, statistics)
-    return (optax.apply_updates(params, updates), state, optimiser), value
-
-
-_compiled_start = jax.jit(_start, static_argnums=(0, 1))
-_compiled_step = jax.jit(_step, static_argnums=(0, 1))
-
-
-class _HostBatches:
-    """The arguments of each step. Only the batch goes to the device, so the data may be any size."""
-
-    def __init__(self, data: tuple[Any, Any], order: Array, key: Array) -> None:
-        self.data, self.order, self.key = tuple(map(np.asarray, data)), np.asarray(order), key
-
-    def __call__(self, step: int) -> tuple[Any, ...]:
-        return tuple(array[self.order[step]] for array in self.data), self.key, step
-
-
-def _stored(path: FilePath, wanted: Checkpoint) -> Checkpoint:
-    try:
-        stored = load_checkpoint(path)
-    except LosslandError:
-        raise journal.refusal(path, "not a lossland checkpoint") from None
-    journal.check_same_run(path, stored.training, wanted.training)
-    return stored
-
-
-def _train_stepwise(
-    run: Checkpoint, recipe: Recipe, key: Array, batches: _HostBatches, out: FilePath | None, progress: bool
-) -> Checkpoint:
-    """Python drives the steps: on a CPU, a convolution's gradient inside a compiled loop is far slower."""
-    if len(run.losses) == recipe.steps:
-        return run
-    carry = _compiled_start(run.loss, recipe, key)
-    if len(run.losses):
-        carry = run.params, run.state, jax.tree.unflatten(jax.tree.structure(carry[2]), run.optimiser)
-    losses, kept, saved = list(run.losses), list(run.snapshots), time.monotonic()
+def _continued(
+    run: Checkpoint, recipe: Recipe, key: Array, data: Batches, order: np.ndarray, augment_key: Array
+) -> Iterator[Checkpoint]:
+    """The run after each further call."""
+    trainee = steps.compiled_start(run.loss, recipe, key)
+    losses = np.zeros(recipe.steps, np.float32)
+    if done := len(run.losses):
+        optimiser = jax.tree.unflatten(jax.tree.structure(trainee.optimiser), run.optimiser)
+        trainee, losses[:done] = Trainee(run.params, run.state, optimiser), run.losses
     marks = set(np.linspace(recipe.steps, 0, run.training["snapshots"]).round().astype(int).tolist())
-    step_once = partial(_compiled_step, run.loss, recipe)
-    with progress_bar("training", recipe.steps, len(losses), progress) as advance:
-        for step in range(len(losses), recipe.steps):
-            before, (carry, value) = carry[0], step_once(carry, *batches(step))
-            if step == 0 and 0 in marks:
-                # The statistics that the first batch had under these weights, and not the placeholders.
-                kept.append(Snapshot(0, before, carry[1]))
-            # Waiting for the step before keeps the device busy, and the bar and the saves on time.
-            losses[-1:] = [*map(float, losses[-1:]), value]
-            if step + 1 in marks:
-                kept.append(Snapshot(step + 1, *carry[:2]))
-            advance(1)
-            last = step + 1 == recipe.steps
-            if last or (out is not None and time.monotonic() - saved >= journal.SECONDS_BETWEEN_SAVES):
-                run = replace(run, params=carry[0], state=carry[1], snapshots=list(kept))
-                optimiser = [] if last else jax.tree.leaves(carry[2])
-                run = replace(run, losses=np.array(losses, np.float32), optimiser=optimiser)
-                if out is not None:
-                    save_checkpoint(run, out)
-                saved = time.monotonic()
-    return run
+    snapshots = list(run.snapshots)
+    # Step 0's snapshot takes the statistics that the first batch had under its weights, and not the placeholders.
+    pauses = {max(mark, 1) for mark in marks} | {recipe.steps}
+    for call in _calls(run.loss, recipe, trainee, data, order, augment_key, done, pauses):
+        done = call.steps.stop
+        losses[call.steps.start : done] = np.asarray(call.losses)[: len(call.steps)]
+        if done == 1 and 0 in marks:
+            snapshots.append(Snapshot(0, call.before.params, call.after.state))
+        if done in marks:
+            snapshots.append(Snapshot(done, call.after.params, call.after.state))
+        params, state, optimiser = call.after
+        unfinished = jax.tree.leaves(optimiser) if done < recipe.steps else []
+        yield Checkpoint(run.loss, params, state, losses[:done], list(snapshots), run.training, unfinished)
+
+
+def _calls(
+    loss: Objective,
+    recipe: Recipe,
+    trainee: Trainee,
+    data: Batches,
+    order: np.ndarray,
+    key: Array,
+    done: int,
+    pauses: set[int],
+) -> Iterator[_Call]:
+    """The steps after `done`, in calls that end at every pause. Each is given once the next has started."""
+    # Where JAX puts new arrays, which leaves the weights free to move to any other device afterwards.
+    home, batch_size = jnp.zeros(()).sharding, order.shape[1]
+    plan = schedule.for_platform(next(iter(home.device_set)).platform)
+    feed = Feed(data, plan, home)
+    one = steps.compiled_step.trace(loss, recipe, trainee, list(shapes_of(data.head, batch_size)), key, np.int32(0))
+    capacity = min(plan.runs_per_call(one.jaxpr), _MOST_STEPS_PER_CALL, recipe.steps)
+    running: deque[_Call] = deque()
+    while done < recipe.steps:
+        stop = min(done + capacity, *(pause for pause in pauses if pause > done))
+        block = feed.on(feed.gather(order[done:stop].ravel(), batch_size, capacity), None)
+        before = trainee
+        trainee, losses = steps.steps(loss, recipe, before, block, key, np.int32(done))
+        running.append(_Call(range(done, stop), before, trainee, losses))
+        done = stop
+        if len(running) > 1:
+            yield running.popleft()
+    yield from running

@@ -13,14 +13,16 @@ import numpy as np
 import xarray as xr
 
 from ..engine import programs
-from ..engine.workers import Device, Precision, Workers
+from ..engine.compiling import Traced, compiled_around
+from ..engine.memory import out_of_memory_means
+from ..engine.placement import mesh_of, place
+from ..engine.workers import Lane, Precision, Workers, lanes_of
 from ..errors import LosslandError, LosslandWarning, check_at_least
 from ..progress import progress_bar
 from ..store.results import provenance
 
-_CHUNK_BYTES = {"cpu": 2**26, "accelerator": 2**31}
-_CONVOLUTION = "conv_general_dilated"
 Columns = dict[str, np.ndarray]
+Task = Callable[[Lane], Columns]
 
 
 def sweep(
@@ -54,7 +56,11 @@ def sweep(
     check_at_least(1, chunk=1 if chunk is None else chunk)
     fixed = [name for name, array in values.items() if name in static or array.dtype.kind not in "iuf"]
     total = math.prod(map(len, values.values()))
-    with Workers(None, precision) as workers, progress_bar("sweep", total, show=progress) as advance:
+    with (
+        Workers(lanes_of(None), precision) as workers,
+        progress_bar("sweep", total, show=progress) as advance,
+        out_of_memory_means("give a smaller chunk"),
+    ):
         try:
             outputs, order = _run(f, values, fixed, chunk, workers, advance)
         except TypeError:  # How JAX refuses a traced value as a shape or a condition.
@@ -90,12 +96,12 @@ def _run(
     meshes = np.meshgrid(*(values[name] for name in traced), indexing="ij")
     columns = {name: mesh.ravel() for name, mesh in zip(traced, meshes, strict=True)}
 
-    def tasks() -> Iterator[Callable[[Device], Columns]]:
+    def tasks() -> Iterator[Task]:
         for combination in itertools.product(*(values[name].tolist() for name in fixed)):
             yield from _tasks(partial(f, **dict(zip(fixed, combination, strict=True))), columns, chunk, workers)
 
     parts = []
-    for part in workers.in_order(lambda task, device: task(device), tasks()):
+    for part in workers.in_order(lambda task, lane: task(lane), tasks()):
         parts.append(part)
         advance(len(next(iter(part.values()))))
     for name in parts[0]:
@@ -104,46 +110,58 @@ def _run(
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, fixed + traced
 
 
-def _tasks(
-    f: Callable[..., Any], columns: Columns, chunk: int | None, workers: Workers
-) -> list[Callable[[Device], Columns]]:
+def _tasks(f: Callable[..., Any], columns: Columns, chunk: int | None, workers: Workers) -> list[Task]:
     def named(settings: dict[str, Any]) -> dict[str, Any]:
         output = f(**settings)
         output = output if isinstance(output, Mapping) else {"value": output}
         return {name: jnp.asarray(value) for name, value in output.items()}
 
-    runs, jitted = max(map(len, columns.values()), default=1), jax.jit(named)
-    jaxpr = jitted.trace({name: column[0] for name, column in columns.items()}).jaxpr
-    if workers.on_cpu and programs.calls_lapack(jaxpr, batched=True):
+    runs = max(map(len, columns.values()), default=1)
+    one = Traced(named, {name: column[0] for name, column in columns.items()})
+    program, mesh = one.program, mesh_of([], programs.meshes(one.program))
+    if mesh is not None or (workers.on_cpu and programs.calls_lapack(program, batched=True)):
         workers.take_turns()
-    unfit_for_vmap = _CONVOLUTION in programs.primitives(jaxpr) or programs.calls_lapack(jaxpr)
-    if not columns or (workers.on_cpu and unfit_for_vmap):
-        loops = [equation for equation in programs.equations(jaxpr) if equation.primitive.name == "scan"]
-        looped = workers.on_cpu and any(_CONVOLUTION in programs.primitives(e.params["jaxpr"]) for e in loops)
+    loops = [equation for equation in programs.equations(program) if equation.primitive.name == "scan"]
+    if workers.on_cpu and any(programs.convolves(loop.params["jaxpr"]) for loop in loops):
 
-        def single(run: int, device: Device) -> Columns:
+        def untraced(run: int, _: Lane) -> Columns:
             # Given plain numbers, `train` steps from Python, which spares it the CPU's slow looped kernel.
-            settings = {name: column[run].item() if looped else column[run] for name, column in columns.items()}
-            return {name: np.asarray(v)[None] for name, v in (named if looped else jitted)(settings).items()}
+            outputs = named({name: column[run].item() for name, column in columns.items()})
+            return {name: np.asarray(value)[None] for name, value in outputs.items()}
 
-        return [partial(single, run) for run in range(runs)]
+        return [partial(untraced, run) for run in range(runs)]
 
-    if chunk is None:
-        footprint = sum(map(programs.size_in_bytes, programs.intermediates(jaxpr)))
-        fitting = max(1, _CHUNK_BYTES["cpu" if workers.on_cpu else "accelerator"] // max(footprint, 1))
-        chunk = math.ceil(runs / (workers.count * math.ceil(runs / (workers.count * fitting))))
-    size, batched = min(chunk, runs), jax.jit(jax.vmap(jitted))
+    unfit_for_vmap = workers.on_cpu and (programs.convolves(program) or programs.calls_lapack(program))
+    size = 1 if unfit_for_vmap or mesh else min(chunk or _fitting_chunk(one, runs, workers), runs)
 
-    def settings_from(start: int, device: Device) -> Any:
+    def many(constants: list[jax.Array], settings: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        if size == 1:
+            outputs = one(constants, {name: column[0] for name, column in settings.items()})
+            return {name: value[None] for name, value in outputs.items()}
+        return jax.vmap(partial(one, constants))(settings)
+
+    def settings_from(start: int, lane: Lane) -> dict[str, jax.Array]:
         # The last chunk repeats its last run, so that it needs no compilation of its own.
         rows = np.minimum(np.arange(start, start + size), runs - 1)
-        return jax.device_put({name: column[rows] for name, column in columns.items()}, device)
+        return place({name: column[rows] for name, column in columns.items()}, lane)
 
-    compiled = {device: batched.lower(settings_from(0, device)).compile() for device in workers.devices[:runs]}
+    ready = {}
+    for lane in lanes_of(None, mesh) if mesh else workers.lanes[: math.ceil(runs / size)]:
+        constants = place(one.constants, lane)
+        name = "sweep", size, jax.tree.structure(one.outputs)
+        ready[lane] = partial(compiled_around(one, name, many, (constants, settings_from(0, lane)), lane), constants)
 
-    def many(start: int, device: Device) -> Columns:
-        device = device if device in compiled else workers.devices[0]
-        outputs = compiled[device](settings_from(start, device))
+    def from_run(start: int, lane: Lane) -> Columns:
+        lane = lane if lane in ready else next(iter(ready))
+        outputs = ready[lane](settings_from(start, lane))
         return {name: np.asarray(value)[: runs - start] for name, value in outputs.items()}
 
-    return [partial(many, start) for start in range(0, runs, size)]
+    return [partial(from_run, start) for start in range(0, runs, size)]
+
+
+def _fitting_chunk(one: Traced, runs: int, workers: Workers) -> int:
+    """As many runs as fit a worker's memory, and then as few as give each worker the same number of chunks."""
+    footprint = sum(map(programs.size_in_bytes, programs.intermediates(one.program)))
+    fitting = max(1, workers.schedule.sweep_bytes // max(footprint, 1))
+    chunks_each = math.ceil(runs / (workers.count * fitting))
+    return math.ceil(runs / (workers.count * chunks_each))

@@ -6,20 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
-from problems import li_flags
+from problems import EXTREMES_ONLY, ONE, li_flags, planted
 from scipy import stats
 
 import lossland as ll
 from lossland.nets import MLP
-
-ONE = np.zeros(1)
-EXTREMES_ONLY = {"trace_probes": 0, "density_probes": 0}
-
-
-def planted(eigenvalues):
-    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(len(eigenvalues),) * 2))[0]
-    matrix = rotation * eigenvalues @ rotation.T
-    return (lambda w, _: w @ matrix @ w / 2), np.ones(len(eigenvalues), "f"), ONE
 
 
 @pytest.mark.parametrize(
@@ -75,7 +66,7 @@ def test_a_small_net_agrees_with_its_dense_hessian_at_any_batch_size(small, batc
     assert stats.wasserstein_distance(result["nodes"], rising, result["weights"]) < 0.01 * np.ptp(rising)
 
 
-def test_loops_branches_and_custom_derivatives_have_their_hessians(devices, key, rng):
+def test_loops_branches_and_custom_derivatives_have_their_hessians(devices, key, rng, schedule):
     cube = jax.custom_vjp(lambda w: w**3)
     cube.defvjp(lambda w: (w**3, w), lambda w, g: (3 * w**2 * g,))
 
@@ -183,12 +174,13 @@ def test_a_curvature_map_matches_dense_hessians_starts_warm_and_resumes(small, d
         ll.curvature_map(lambda p, batch: 2 * loss(p, batch)["loss"], params, data, directions, **grid)
 
 
-def test_the_command_line_takes_the_filter_weights(cli, checkpoint):
-    cli(
-        "spectrum --data digits --examples 64 --k 1 --trace-probes 2 --density-probes 1 --out h.nc --checkpoint",
-        checkpoint,
-    )
+def test_the_command_line_takes_the_filter_weights_and_continues_its_own_file(cli, refused, checkpoint):
+    line = "spectrum --data digits --examples 64 --k 1 --trace-probes 2 --density-probes 1 --out h.nc --checkpoint"
+    cli(line, checkpoint)
     result = ll.load("h.nc")
+    cli(line, checkpoint)
+    assert ll.load("h.nc").identical(result)
+    assert "changed: ends" in refused(line, checkpoint, "--ends", "largest")
     assert result.sizes["parameter"] == 64 * 12 + 2 * 12 * 12 + 12 * 10
     cli("plot h.nc")
 

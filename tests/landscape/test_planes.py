@@ -50,7 +50,7 @@ def test_a_path_is_placed_rightly_on_directions_that_are_not_orthogonal():
     np.testing.assert_allclose([*plane.positions[0], plane.distances[0]], [3, -2, 5], atol=1e-6)
 
 
-def test_either_end_of_a_line_has_its_checkpoints_own_loss(checkpoint):
+def test_either_end_of_a_line_has_its_checkpoints_own_loss(checkpoint, schedule):
     run, data = ll.load_checkpoint(checkpoint), ll.load_data("digits").train
     _, models, states = zip(run.snapshots[0], run.snapshots[-1], strict=True)
     line = ll.plane_through(models, states)

@@ -1,10 +1,21 @@
+from collections import defaultdict
+
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from problems import Quadratic
 
 import lossland as ll
+from benchmarks.replay import replayed
+from lossland.engine import schedule as schedules
+from lossland.engine.problem import Problem
+from lossland.landscape.draws import CommonDraw
 from lossland.landscape.grids import Grid
-from lossland.landscape.sampling import Sampler
+from lossland.landscape.lattice import Lattice
+from lossland.landscape.sampling import Sampler, Tolerance
 
 SIZE = 20_000
 TAILS = {
@@ -15,22 +26,17 @@ TAILS = {
 }
 
 
-def replay(losses, seed, strata=None):
+def replay(losses, seed):
     """Error, standard error and examples at each point of a line whose per-example losses are known."""
-    sampler = Sampler(Grid(np.linspace(-1, 1, len(losses)), None), SIZE, strata, [seed], 0.01, 0.01, 32)
-    anchors, rows = {}, []
-    for stage in sampler.stages:
-        earlier = dict(anchors)
-        for point in stage:
-            found = sampler.sample(point, lambda index, p=point: losses[p][index, None], earlier)
-            anchors |= {point: found.losses} if len(found.losses) else {}
-            rows.append((found.mean[0] - losses[point].mean(), found.stderr[0], found.examples))
-    return rows
+    lattice = Lattice(Grid(np.linspace(-1, 1, len(losses)), None))
+    sampler = Sampler(lattice, CommonDraw(SIZE, None, [seed]), Tolerance(0.01, 0.01), 32)
+    samples = replayed(sampler, lambda point, examples: losses[point][examples])
+    return [(one.mean[0] - losses[point].mean(), one.stderr[0], len(one.values)) for point, one in samples.items()]
 
 
 @pytest.mark.parametrize("tail", TAILS)
 @pytest.mark.parametrize("points", ["alike", "unrelated", "single"])
-def test_nine_in_ten_errors_are_within_two_standard_errors(tail, points):
+def test_errors_lie_within_two_and_four_standard_errors(tail, points):
     rows = []
     for seed in range(200 if points == "single" else 60):
         rng = np.random.default_rng([1, seed])
@@ -41,6 +47,7 @@ def test_nine_in_ten_errors_are_within_two_standard_errors(tail, points):
     sampled = examples < SIZE
     assert sampled.mean() > 0.4
     assert np.mean(np.abs(error[sampled]) <= 2 * stderr[sampled]) >= 0.9
+    assert np.mean(np.abs(error[sampled]) <= 4 * stderr[sampled]) >= 0.995
     np.testing.assert_allclose(error[~sampled], 0, atol=1e-9)
 
 
@@ -62,7 +69,7 @@ def test_sorted_unbalanced_data_gives_right_answers_and_saves_work(stratify, rng
     assert result["examples"].min() > 0 and result["examples"].mean() < SIZE / 4
 
 
-def test_a_tolerance_of_zero_is_exact_and_a_mean_is_sampled_like_its_examples():
+def test_a_tolerance_of_zero_is_exact_and_a_mean_is_sampled_like_its_examples(schedule):
     q = Quadratic(size=3000)
     exact = q.surface(rtol=0)
     np.testing.assert_allclose(exact["loss"], q.exact(), rtol=1e-5)
@@ -71,14 +78,75 @@ def test_a_tolerance_of_zero_is_exact_and_a_mean_is_sampled_like_its_examples():
     np.testing.assert_allclose(each["loss"], mean["loss"], rtol=1e-5)
 
 
-def test_examples_counts_every_evaluation_once():
-    taken = []
-    sampler = Sampler(Grid([0.0], None), SIZE, None, [0], 0.001, 0, 32)
-    found = sampler.sample(0, lambda index: taken.extend(index) or 1 + np.sin(index)[:, None] / 5, {})
-    assert found.examples == len(taken) == len(set(taken)) < SIZE
+def test_examples_counts_every_evaluation_once(monkeypatch):
+    taken, values = defaultdict(list), Problem.values
+
+    def watched(problem, points, examples, *rest):
+        taken[float(points.shared[0])].extend(examples)
+        return values(problem, points, examples, *rest)
+
+    monkeypatch.setattr(Problem, "values", watched)
+    monkeypatch.setattr(schedules, "for_platform", lambda _: schedules.CPU)
+    data, xs = np.arange(50_000.0), np.arange(12.0)
+    result = ll.surface(lambda w, x: 1 + jnp.sin(x + w / 9) / 5, 0.0, data, (1.0,), x=xs, rtol=0.002)
+    assert [len(taken[x]) for x in xs] == [len(set(taken[x])) for x in xs] == list(result["examples"])
+    assert result["examples"].max() < len(data)
 
 
-def test_a_diverged_point_is_not_averaged_away():
+def test_the_examples_needed_do_not_follow_the_data(rng, key):
+    params = {"w": rng.normal(size=(6, 4)).astype("f")}
+    x = rng.normal(size=(1_000_000, 6)).astype("f")
+    y = (x @ params["w"] + rng.gumbel(size=(len(x), 4))).argmax(1)
+    directions, axis = ll.random_directions(key, params), np.linspace(-1, 1, 21)
+
+    def examples(size):
+        result = ll.surface(
+            lambda p, batch: optax.softmax_cross_entropy_with_integer_labels(batch[0] @ p["w"], batch[1]),
+            *(params, (x[:size], y[:size]), directions),
+            **{"x": axis, "y": axis, "rtol": 0.01, "atol": 0.01, "strata": y[:size]},
+        )
+        return float(result["examples"].mean())
+
+    assert examples(1_000_000) <= 1.25 * examples(100_000)
+
+
+def test_outlying_features_give_no_false_error_bars(rng):
+    """A few examples with huge features hold much of a logistic regression's loss, each in a part of the plane."""
+    x = rng.lognormal(0, 2, (SIZE, 8))
+    margins = (x - x.mean(0)) / x.std(0) @ rng.normal(size=(8, 3))
+    labels = (rng.logistic(size=SIZE) < margins[:, 0]).astype(int)
+    grid = Grid(*[np.linspace(-1, 1, 11)] * 2)
+    losses = np.logaddexp(
+        0, np.c_[np.ones(grid.size), grid.position(np.arange(grid.size))] @ margins.T * (1 - 2 * labels)
+    )
+    ratios = []
+    for seed in range(6):
+        sampler = Sampler(Lattice(grid), CommonDraw(SIZE, labels, [seed]), Tolerance(0.01, 0.01), 32)
+        samples = replayed(sampler, lambda point, examples: losses[point, examples]).items()
+        ratios += [abs(one.mean[0] - losses[point].mean()) / one.stderr[0] for point, one in samples if one.stderr[0]]
+    assert len(ratios) > 600 and np.mean(np.less(ratios, 2)) >= 0.9 and np.mean(np.less(ratios, 4)) >= 0.995
+
+
+@given(st.integers(1, 70), st.integers(1, 70), st.floats(-2, 2))
+def test_the_lattice_and_its_cells_hold_each_point_once(columns, rows, shift):
+    grid = Grid(np.linspace(-1, 1, columns) + shift, np.linspace(-1, 1, rows))
+    lattice = Lattice(grid)
+    assert sorted(np.concatenate([lattice.anchors, *(cell.points for cell in lattice.cells)])) == list(range(grid.size))
+    assert lattice.anchors[0] == np.ravel_multi_index(grid.centre(), grid.shape)
+    for cell in lattice.cells:
+        corners, inside = grid.position(cell.corners), grid.position(cell.points)
+        assert (corners.min(0) <= inside).all() and (inside <= corners.max(0)).all()
+
+
+def test_a_tight_tolerance_goes_past_the_largest_pool(monkeypatch):
+    monkeypatch.setattr("lossland.landscape.sampling.MAX_POOL_BYTES", 0)
+    q, axis = Quadratic(size=SIZE), np.linspace(-1, 1, 7)
+    result = q.surface(x=axis, y=axis, rtol=0.01)
+    assert 1024 < result["examples"].min() < SIZE and (result["loss_stderr"] <= 0.01 * result["loss"]).all()
+    assert (np.abs(result["loss"] - q.exact(axis, axis)) <= 4 * result["loss_stderr"] + 1e-4).all()
+
+
+def test_a_diverged_point_is_not_averaged_away(schedule):
     with pytest.warns(ll.LosslandWarning, match="2 of 5"):
         result = ll.surface(
             lambda w, x: x * w**0.5, np.float32(0), np.ones(999), (np.float32(1),), x=range(-2, 3), rtol=0.1

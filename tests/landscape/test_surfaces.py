@@ -16,7 +16,7 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("batch_size", [8, None])
-def test_a_quadratic_equals_its_closed_form(kind, batch_size):
+def test_a_quadratic_equals_its_closed_form(kind, batch_size, schedule):
     result = Q.surface(KINDS[kind], batch_size=batch_size)
     assert result["loss"].dims == ("y", "x")
     np.testing.assert_allclose(result["loss"], Q.exact(), rtol=1e-5)
@@ -25,14 +25,14 @@ def test_a_quadratic_equals_its_closed_form(kind, batch_size):
         np.testing.assert_allclose(result["accuracy"], np.mean(Q.data[1][:, 0] > 0), rtol=1e-6)
 
 
-def test_a_curve_and_a_single_point():
+def test_a_curve_and_a_single_point(schedule):
     curve = Q.surface(directions=Q.directions[:1], y=None)
     assert curve["loss"].dims == ("x",)
     np.testing.assert_allclose(curve["loss"], Q.exact(ys=[0])[0], rtol=1e-5)
     np.testing.assert_allclose(Q.surface(x=[0.3], y=[0.1], batch_size=5)["loss"], Q.exact([0.3], [0.1]), rtol=1e-5)
 
 
-def test_an_iterator_of_shuffled_uneven_batches_gives_the_same(rng):
+def test_an_iterator_of_shuffled_uneven_batches_gives_the_same(rng, schedule):
     def batches():
         for index in np.split(rng.permutation(37), [5, 20]):
             yield Q.data[0][index], Q.data[1][index]
@@ -52,7 +52,7 @@ def test_state_is_passed_and_never_moved():
     np.testing.assert_allclose(result["loss"], 3 * Q.exact(), rtol=1e-5)
 
 
-def test_diverged_points_stay_what_they_are_and_are_counted():
+def test_diverged_points_stay_what_they_are_and_are_counted(schedule):
     def loss(params, batch):
         return jnp.select([params < -0.5, params > 1.5], [jnp.nan, jnp.inf], params)
 

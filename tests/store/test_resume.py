@@ -13,14 +13,13 @@ import xarray as xr
 from problems import XS, Quadratic
 
 import lossland as ll
-from lossland.landscape import journal
-from lossland.store import files
+from lossland.store import files, journal
 
 Q = Quadratic(size=4000)
 LINE = np.linspace(-1, 1, 11)
 SLOW_RUN = """
 import sys, time
-from lossland.landscape import journal
+from lossland.store import journal
 from store.test_resume import Q, LINE
 journal.SECONDS_BETWEEN_SAVES, record = 0, journal.Journal.record
 journal.Journal.record = lambda *given: time.sleep(0.05) or record(*given)

@@ -6,9 +6,8 @@ import pytest
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import lossland as ll
-from lossland.landscape import journal
 from lossland.nets import MLP, Block, ConvNet, DeepMLP
-from lossland.training import loop as training
+from lossland.training import steps
 from lossland.training.recipes import batch_order, crop_and_flip
 
 FULL_BATCH = ll.Recipe(steps=600, batch_size=200, learning_rate=0.2, weight_decay=0.0, clip=None)
@@ -105,23 +104,23 @@ def test_a_name_that_could_not_be_loaded_again_is_refused(points, key, tmp_path)
         ll.train(ll.Objective(MLP((3, 1)), "squared_error"), points, FULL_BATCH, key, out=tmp_path / "run.pt")
 
 
-def test_interrupted_training_resumes_to_the_same_weights(key, tmp_path, monkeypatch):
+def test_interrupted_training_resumes_to_the_same_weights(key, tmp_path, monkeypatch, schedule):
     data, out = ll.load_data("digits").train, tmp_path / "c.safetensors"
     arguments = (ll.Objective(DeepMLP(64, 10, 4, 8)), data, ll.Recipe(steps=20, optimiser="adam", augment=True), key)
-    unbroken, real_step, steps = ll.train(*arguments, snapshots=5), training._compiled_step, []
+    unbroken, real_steps, firsts = ll.train(*arguments, snapshots=5), steps.steps, []
 
-    def step(*given):
-        steps.append(1)
-        if len(steps) == 12:
+    def interrupted_once(*given):
+        firsts.append(int(given[-1]))
+        if len(firsts) == 5:
             raise KeyboardInterrupt
-        return real_step(*given)
+        return real_steps(*given)
 
-    monkeypatch.setattr(training, "_compiled_step", step)
-    monkeypatch.setattr(journal, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(steps, "steps", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         ll.train(*arguments, snapshots=5, out=out)
     resumed = ll.train(*arguments, snapshots=5, out=out)
-    assert len(steps) == 21
+    # Calls end at the snapshots. Only the one that was under way is made again.
+    assert firsts == [0, 1, 5, 10, 15, 10, 15]
     parts = [(run.params, run.state, run.losses, run.snapshots) for run in (resumed, unbroken)]
     jax.tree.map(np.testing.assert_array_equal, *parts)
     with pytest.raises(ll.LosslandError, match="changed: seed"):

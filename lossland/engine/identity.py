@@ -1,0 +1,116 @@
+"""When two traced programs are the same, so that one's compiled code can run the other.
+
+A function's identity does not say: it may read a global that has changed. So programs are compared equation by
+equation, with each parameter compared as JAX's own caches compare it. The lowered text would cost more than the
+trace, and does not show what only derivatives see, such as `stop_gradient`.
+"""
+
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+
+from ..params import trees
+from . import programs
+from .programs import Program
+
+# These hold Python functions that only a derivative or vmap calls.
+_WITH_RULES = ("custom_jvp", "custom_vjp", "custom_vmap", "remat")
+_FIXED_SOURCES = (str(Path(jax.__file__).parent / "_src"), str(Path(__file__).parents[1] / "nets"))
+
+
+class Identity(NamedTuple):
+    """Programs with equal keys compute the same from equal inputs. The key is None if that cannot be known.
+
+    `transformable` says that their derivatives are the same too. `owners` are the inner programs that hold
+    arrays of their own, which compiled code would keep alive.
+    """
+
+    key: Hashable | None
+    transformable: bool
+    owners: list[Program]
+
+
+def identify(program: Program) -> Identity:
+    """The arrays that the outermost program closes over count as inputs."""
+    found = list(programs.equations(program))
+    # Compiled code holds on to the very function that it calls back.
+    if any("callback" in equation.primitive.name for equation in found):
+        return Identity(None, False, [])
+    transformable = not any(map(_has_users_rule, found))
+    inner = [inner for equation in found for inner in programs.inner_programs(equation)]
+    owners = [one for one in inner if getattr(one, "consts", ())]
+    settings = repr(jax.config.values)
+    return Identity((settings, _structure(program)), transformable, owners)
+
+
+def _structure(program: Program) -> Hashable:
+    body = getattr(program, "jaxpr", program)
+    numbers: dict[object, int] = {}
+
+    def define(variables: Any) -> Hashable:
+        for variable in variables:
+            numbers[variable] = len(numbers)
+        return tuple(variable.aval for variable in variables)
+
+    def use(variables: Any) -> Hashable:
+        return tuple(_literal(one) if isinstance(one, Literal) else numbers[one] for one in variables)
+
+    steps = [define([*body.constvars, *body.invars])]
+    for equation in body.eqns:
+        steps.append((equation.primitive, _parameters(equation), use(equation.invars), define(equation.outvars)))
+    return (*steps, use(body.outvars))
+
+
+def _literal(literal: Literal) -> Hashable:
+    return literal.aval, _contents(literal.val)
+
+
+def _contents(constant: Any) -> Hashable:
+    if isinstance(constant, jax.Array):
+        return trees.digest(constant)
+    array = np.asarray(constant)
+    return trees.digest(array) if array.ndim else array.tobytes()
+
+
+def _parameters(equation: JaxprEqn) -> Hashable:
+    has_rules = equation.primitive.name.startswith(_WITH_RULES)
+    kept = {name: value for name, value in equation.params.items() if not (has_rules and _is_function(value))}
+    return repr(equation.ctx), tuple((name, _parameter(value)) for name, value in kept.items())
+
+
+def _parameter(value: Any) -> Hashable:
+    if isinstance(value, Program):
+        return _structure(value), *map(_contents, getattr(value, "consts", ()))
+    if isinstance(value, tuple | list):
+        return type(value), *map(_parameter, value)
+    return type(value), value
+
+
+def _is_function(value: object) -> bool:
+    return callable(value) or hasattr(value, "call_wrapped")
+
+
+def _has_users_rule(equation: JaxprEqn) -> bool:
+    """Whether a derivative would call Python that may have changed. JAX's rules and ours read no global."""
+    name = equation.primitive.name
+    if not name.startswith("custom_"):
+        return False
+    if not name.startswith("custom_jvp"):
+        return name.startswith(_WITH_RULES)
+    source = _source(equation.params.get("jvp_jaxpr_fun"))
+    if "custom_derivatives" in source:
+        # `defjvps` hides whose rule it is. JAX's ReLU is written so, and is too common to give up on.
+        body = equation.params["call_jaxpr"]
+        is_relu = _source(body).startswith(f"relu at {_FIXED_SOURCES[0]}")
+        return not is_relu or "custom_jvp_call" in programs.primitives(body)
+    return not source.partition(" at ")[2].startswith(_FIXED_SOURCES)
+
+
+def _source(function: object) -> str:
+    """ "NAME at FILE:LINE", or nothing if this JAX does not say."""
+    described = getattr(getattr(function, "jaxpr", function), "debug_info", None)
+    return getattr(described, "func_src_info", "")

@@ -1,0 +1,33 @@
+"""How much memory a device has left, and what to say when it has none."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import jax
+import psutil
+from jax.sharding import Sharding
+
+from ..errors import LosslandError
+
+
+class OutOfMemory(LosslandError):
+    """A device could not allocate what a call needs."""
+
+
+def free_bytes(where: Sharding) -> int:
+    """What each of these devices can still allocate. A CPU's devices share the host's memory."""
+    statistics = [device.memory_stats() for device in where.device_set]
+    if all(one and "bytes_limit" in one for one in statistics):
+        return min(one["bytes_limit"] - one["bytes_in_use"] for one in statistics)
+    return psutil.virtual_memory().available // where.num_devices
+
+
+@contextmanager
+def out_of_memory_means(remedy: str) -> Iterator[None]:
+    """Turn XLA's failure to allocate into an `OutOfMemory` that names the remedy."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise OutOfMemory(f"the device ran out of memory; {remedy}") from None

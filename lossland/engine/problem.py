@@ -1,0 +1,216 @@
+"""A loss, its data and its devices, checked and compiled once. Every instrument averages over data through it."""
+
+import hashlib
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from ..errors import LosslandError, check_at_least
+from ..params.trees import PyTree
+from . import kernels, programs
+from .batches import Batches, Data, length, shapes_of
+from .calls import Calls
+from .contract import Contract
+from .feed import Block, Feed
+from .hosts import ALONE
+from .kernels import Points
+from .losses import BatchLoss, Loss, Model, Weights
+from .memory import OutOfMemory, out_of_memory_means
+from .placement import mesh_of, place
+from .schedule import PROBE_SIZE, Stacking
+from .workers import Device, Lane, Precision, Workers, lanes_of, matmul_precision
+
+Result = TypeVar("Result")
+
+
+class Problem:
+    """Results have one entry for each of `names`, with the loss first. `open_problem` makes one.
+
+    `one_batch` says that the user asked for all the data in one batch, so that examples may depend on each other.
+    """
+
+    def __init__(self, model: Model, data: Batches, workers: Workers, batch_size: int, one_batch: bool) -> None:
+        self.model, self.data, self.workers, self.batch_size = model, data, workers, batch_size
+        self._one_batch, self._halving = one_batch, threading.Lock()
+        # Hosts may shuffle an iterator differently, so each reads all of it.
+        self.hosts = ALONE if data.is_iterator else workers.hosts
+        batches = self.hosts.share(math.ceil(data.size / batch_size))
+        self._own_examples = slice(batches.start * batch_size, batches.stop * batch_size)
+        with out_of_memory_means("shard the weights over more devices"):
+            self.weights: dict[Lane, Weights] = {lane: place(model.weights, lane) for lane in workers.lanes}
+        self.feed = Feed(data, workers.schedule, workers.home)
+        self.calls = Calls(model, self.weights[workers.home], self.feed, workers)
+        self.names = self.traced().names
+        if workers.on_cpu and programs.calls_lapack(self.traced().program):
+            workers.take_turns()
+        self.contract = self.within_memory(self._checked)
+        self.contract.warn_if_narrow()
+
+    def _checked(self) -> Contract:
+        size = min(max(self.batch_size, 2), self.feed.indexable)
+        contract = Contract(self.calls, lambda examples: self.batch_means(examples)[0], size)
+        contract.check_order_free()
+        if not self._one_batch:
+            contract.check_separable()
+        return contract
+
+    def check_separable(self) -> None:
+        """For an instrument that cuts the data, even where the user asked for one batch."""
+        if self._one_batch:
+            self.within_memory(self.contract.check_separable)
+            self._one_batch = False
+
+    def traced(self, batch_size: int | None = None) -> BatchLoss:
+        return self.calls.traced(min(batch_size or self.batch_size, self.feed.indexable))
+
+    def loss_digest(self, batch_size: int) -> tuple[str, str]:
+        """A label, and a hash of the loss that can be compared with others of the same label."""
+        batch_size, weights = min(batch_size, self.feed.indexable), self.weights[self.workers.home]
+        shapes = shapes_of(self.feed.head, batch_size)
+        layouts = [str(array.sharding) for array in weights] if self.workers.on_mesh else []
+        setting = [[version(name) for name in ("lossland", "jax", "jaxlib")], jax.default_backend(), layouts, shapes]
+        label = hashlib.sha256(repr(setting).encode()).hexdigest()[:16]
+        return label, self.calls.traced(batch_size).digest(weights, shapes)
+
+    def stacking(self, points: int, moved_bytes: int, sample_step: int | None = None) -> Stacking:
+        """How to put `points` together that each have `moved_bytes` of their own weights."""
+        if self.workers.on_mesh or not moved_bytes:
+            return Stacking()
+        batches = 1 if sample_step else math.ceil(self.data.size / self.batch_size)
+        return self.workers.schedule.stacking(self.traced(sample_step).program, points, moved_bytes, batches)
+
+    def within_memory(self, work: Callable[[], Result]) -> Result:
+        """`work()`, again with half the batch whenever the device runs out of memory."""
+        while True:
+            tried = self.batch_size
+            try:
+                with out_of_memory_means(self._remedy()):
+                    return work()
+            except OutOfMemory:
+                if self._one_batch or tried == 1:
+                    raise
+            with self._halving:
+                # Another worker may have halved it already.
+                self.batch_size = min(self.batch_size, max(1, min(tried, self.data.size) // 2))
+
+    def _remedy(self) -> str:
+        if self._one_batch:
+            return "give a smaller batch_size or, if the loss needs all its data in one batch, fewer examples"
+        return "even one example does not fit, so shard the weights over more devices or take a larger one"
+
+    def blocks(self, cost: int | None, shared: bool = False) -> Iterator[Block]:
+        """One pass over the data or, if `shared`, this host's part.
+
+        A batch costs `cost` runs of the loss. Without a cost, each batch is a block of its own.
+        """
+        batch_size, seen = self.batch_size, 0
+        capacity = 1 if cost is None else self.calls.capacity(batch_size, self.data.size, cost)
+        for block in self.feed.sweep(batch_size, capacity, self._own_examples if shared else slice(None)):
+            seen += block.examples
+            yield block
+        if self.data.is_iterator and seen != self.data.size:
+            raise LosslandError(f"a pass over the data gave {seen} examples, not {self.data.size}")
+
+    def _sums(self, points: Points, blocks: Iterable[Block], lane: Lane) -> np.ndarray:
+        total = np.zeros((points.filled, len(self.names)))
+        for block, table in self.calls.tables(kernels.means, points, blocks, lane):
+            with np.errstate(invalid="ignore"):
+                total += block.batch_size * table.sum(axis=1, dtype=np.float64)
+        return total
+
+    def batch_means(self, examples: np.ndarray, weights: Weights | None = None) -> np.ndarray:
+        """The metrics of one batch of these examples."""
+        home, size = self.workers.home, len(examples)
+        # A full batch goes in a block like those of a pass, whose program it then shares.
+        capacity = self.calls.capacity(size, self.data.size) if size == self.batch_size else 1
+        point = Points.one(self.weights[home] if weights is None else weights)
+        return self._sums(point, [self.feed.gather(examples, size, capacity)], home)[0] / size
+
+    def means(self, points: Points, lane: Lane) -> np.ndarray:
+        """(points, metrics) over all the data, summed in float64 by the calling worker alone."""
+        return self.within_memory(lambda: self._sums(points, self.blocks(points.capacity), lane)) / self.data.size
+
+    def shared_means(self, points: Mapping[Lane, Points]) -> np.ndarray:
+        """The same, with the batches dealt to all workers and hosts. Each lane holds a copy of the points."""
+        at_home = points[self.workers.home]
+
+        def total() -> np.ndarray:
+            blocks = self.blocks(at_home.capacity, shared=True)
+            if self.workers.count == 1:
+                return self._sums(at_home, blocks, self.workers.home)
+            parts = self.workers.in_order(lambda block, lane: self._sums(points[lane], [block], lane), blocks)
+            with np.errstate(invalid="ignore"):
+                return sum(parts, np.zeros((at_home.filled, len(self.names))))
+
+        return self.hosts.sum(self.within_memory(total)) / self.data.size
+
+    def means_at(self, weights: Mapping[Lane, Weights]) -> np.ndarray:
+        """The metrics over all the data, at weights of which each lane holds a copy."""
+        return self.shared_means({lane: Points.one(copy) for lane, copy in weights.items()})[0]
+
+    def like_weights(self, others: Weights) -> dict[Lane, Weights]:
+        """Other weights of the same model, laid out on each lane as its own are."""
+        return {lane: jax.device_put(others, [array.sharding for array in own]) for lane, own in self.weights.items()}
+
+    def values(self, points: Points, examples: np.ndarray, step: int, lane: Lane) -> np.ndarray:
+        """(points, examples, metrics) of the chosen examples, in batches of at most `step`."""
+
+        def table() -> np.ndarray:
+            size = min(step, self.batch_size, self.data.size)
+            per_call = min(self.data.size, self.workers.schedule.sample_per_call)
+            capacity = self.calls.capacity(size, per_call, points.capacity)
+            runs = np.split(examples, range(size * capacity, len(examples), size * capacity))
+            blocks = (self.feed.gather(run, size, capacity) for run in runs)
+            tables = [table for _, table in self.calls.tables(kernels.values, points, blocks, lane)]
+            return np.concatenate(tables, axis=1).reshape(points.filled, -1, len(self.names))[:, : len(examples)]
+
+        return self.within_memory(table)
+
+
+@contextmanager
+def open_problem(
+    model: Model,
+    data: Data,
+    batch_size: int | None = None,
+    precision: Precision = "highest",
+    devices: Sequence[Device] | None = None,
+    *,
+    spread: bool = False,
+) -> Iterator[Problem]:
+    """The problem, with its workers running. With `spread`, a batch size is chosen that gives each worker some."""
+    batches = Batches(data)
+    check_at_least(1, batch_size=1 if batch_size is None else batch_size)
+    mesh = mesh_of(model.weights)
+    # A loss may shard its batch, so the probe's size must divide by the mesh's.
+    probed = min(batch_size, length(batches.head)) if batch_size else PROBE_SIZE * (mesh.size if mesh else 1)
+    with matmul_precision(precision):
+        probe = BatchLoss(model, model.weights, jax.tree.structure(batches.head), shapes_of(batches.head, probed))
+    mesh = mesh or mesh_of([], programs.meshes(probe.program))
+    with Workers(lanes_of(devices, mesh), precision) as workers:
+        one_batch = batch_size is not None and batch_size >= batches.size and not batches.is_iterator
+        if batch_size is None:
+            batch_size = workers.schedule.batch_size(probe.program, probed)
+            if spread:
+                batch_size = min(batch_size, math.ceil(batches.size / (workers.count * workers.hosts.total)))
+        yield Problem(model, batches, workers, batch_size, one_batch)
+
+
+def evaluate(
+    loss: Loss,
+    params: PyTree,
+    data: Data,
+    *,
+    state: PyTree = None,
+    batch_size: int | None = None,
+    precision: Precision = "highest",
+    devices: Sequence[Device] | None = None,
+) -> dict[str, float]:
+    """The mean of the loss, and of each other metric, over all the data. Arguments are as in `surface`."""
+    with open_problem(Model(loss, params, state), data, batch_size, precision, devices) as problem:
+        return dict(zip(problem.names, problem.means_at(problem.weights).tolist(), strict=True))

@@ -1,0 +1,128 @@
+"""Orders in which to take examples, such that every first part is a probability sample."""
+
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..errors import LosslandError
+from .estimation import Drawn, Estimate, Population, estimate, stratum_means, sum_with_tail
+
+# Each stratum's mean and spread need a few examples, however small the stratum.
+SURE_PER_STRATUM = 4
+KNOB = dict(near=4, base=0.3, lin=1.0, floor=1.0, hard=1.0)
+
+
+class Draw(Protocol):
+    def examples(self, start: int, stop: int) -> np.ndarray:
+        """This part of the order."""
+
+    def estimate(self, values: np.ndarray) -> Estimate:
+        """From `values` (examples, columns) of the order's first part."""
+
+
+class CommonDraw:
+    """One random order of all examples, with each stratum spread evenly along it. Its first parts are the pools."""
+
+    def __init__(self, size: int, strata: np.ndarray | None, seed: ArrayLike) -> None:
+        """`strata` are numbered from 0."""
+        rng = np.random.default_rng(np.asarray(seed, np.uint32))
+        # The smallest type sorts fastest.
+        labels = np.zeros(size, np.uint8) if strata is None else strata.astype(np.min_scalar_type(strata.max()))
+        self.sizes = np.bincount(labels)
+        shuffled = rng.permutation(size)
+        by_stratum = shuffled[np.argsort(labels[shuffled], kind="stable")]
+        ranks = np.arange(size) - np.repeat(np.cumsum(self.sizes) - self.sizes, self.sizes)
+        places = ranks + rng.random(size)
+        lots = np.where(ranks < SURE_PER_STRATUM, 0, places / np.repeat(self.sizes, self.sizes))
+        chosen = np.argsort(lots)
+        self._order = by_stratum[chosen]
+        # Along the order: each example's stratum, and its place among that stratum's, with a random fraction.
+        self.strata, self.places = labels[self._order], places[chosen]
+
+    def examples(self, start: int, stop: int) -> np.ndarray:
+        return self._order[start:stop]
+
+    def chances(self, count: int) -> np.ndarray:
+        """The chance that each of the first `count` examples had of being among them."""
+        strata = self.strata[:count]
+        return (np.bincount(strata) / self.sizes)[strata]
+
+    def estimate(self, values: np.ndarray) -> Estimate:
+        count = len(values)
+        drawn = Drawn(self.strata[:count], self.chances(count), np.zeros((count, 0)))
+        return estimate(values, drawn, Population(self.sizes))
+
+    def deviations(self, values: np.ndarray) -> np.ndarray:
+        """The first examples' values (examples, columns), each less its stratum's mean."""
+        strata = self.strata[: len(values)]
+        return values - stratum_means(values, strata)[strata]
+
+
+class GuidedDraw:
+    """A pool in an order of its own, then the rest of the common order.
+
+    `anchors` (pool, anchors) holds nearby anchors' losses on the pool. They are the control variates, and the
+    examples that are unusual there come first.
+    """
+
+    def __init__(self, common: CommonDraw, anchors: np.ndarray) -> None:
+        self._common, self._pool = common, len(anchors)
+        deviations = common.deviations(anchors)
+        spread = np.sqrt(np.mean(deviations**2, axis=0))
+        varies = spread > 0
+        self._controls, deviations = anchors[:, varies] / spread[varies], deviations[:, varies] / spread[varies]
+        self._in_pool = common.chances(self._pool)
+        self._population = _population(common.sizes, self._controls, deviations, self._in_pool)
+
+        self._oddness = _oddness(deviations)
+        self._weights = KNOB["base"] + self._oddness ** (0.5 * KNOB["lin"])
+        strata, places = common.strata[: self._pool], common.places[: self._pool]
+        counts = np.bincount(strata)[strata]
+        self._sure = SURE_PER_STRATUM / counts
+        # Every cell starts from the same lots, so that neighbours err alike and the picture has no false grain.
+        self._priority = np.where(places < SURE_PER_STRATUM, 0, places / counts / self._weights)
+        self._order = np.argsort(self._priority)
+
+    def examples(self, start: int, stop: int) -> np.ndarray:
+        within = self._common.examples(0, self._pool)[self._order[start:stop]]
+        return np.concatenate([within, self._common.examples(max(start, self._pool), stop)])
+
+    def estimate(self, values: np.ndarray) -> Estimate:
+        count = len(values)
+        if count >= self._pool:
+            in_common_order = values.copy()
+            in_common_order[self._order] = values[: self._pool]
+            return self._common.estimate(in_common_order)
+        # Priority sampling (Duffield, Lund and Thorup 2007): the first priority left out sets every chance.
+        threshold = self._priority[self._order[count]]
+        chances = np.minimum(np.maximum(threshold * self._weights, self._sure), 1)
+        taken = self._order[:count]
+        drawn = Drawn(self._common.strata[taken], (chances * self._in_pool)[taken], self._controls[taken])
+        return estimate(values, drawn, self._population)
+
+
+def _population(sizes: np.ndarray, controls: np.ndarray, deviations: np.ndarray, chances: np.ndarray) -> Population:
+    """What a pool says of its controls' means over all the data."""
+    errors = deviations * (np.sqrt(1 - chances) / chances / sizes.sum())[:, None]
+    covariance = errors.T @ errors
+    seen = np.diag(covariance)
+    widening = np.sqrt(sum_with_tail(errors**2) / np.where(seen > 0, seen, np.inf))
+    means, spread = (1 / chances) @ controls / sizes.sum(), deviations.T @ deviations / len(deviations)
+    return Population(sizes, means, covariance * np.outer(widening, widening), spread)
+
+
+def _oddness(deviations: np.ndarray) -> np.ndarray:
+    """Each example's squared Mahalanobis distance, scaled to a mean of 1."""
+    precision = np.linalg.pinv(deviations.T @ deviations, hermitian=True, rcond=1e-8)
+    leverage = np.maximum(np.sum(deviations @ precision * deviations, axis=1), 0)
+    return leverage / (leverage.mean() or 1.0)
+
+
+def numbered_strata(strata: ArrayLike, size: int) -> np.ndarray:
+    if np.shape(strata) not in ((size,), (size, 1)):
+        raise LosslandError(f"strata needs one label an example, ({size},); got shape {np.shape(strata)}")
+    _, labels, counts = np.unique(np.ravel(strata), return_inverse=True, return_counts=True)
+    # A stratum too small to sample from would be evaluated whole, so those share one.
+    merged = np.where(counts < 4 * SURE_PER_STRATUM, -1, np.arange(len(counts)))
+    return np.unique(merged, return_inverse=True)[1][labels]

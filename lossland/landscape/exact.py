@@ -1,0 +1,51 @@
+"""Exact surfaces: every example at every point."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import xarray as xr
+
+from ..engine.hosts import Arrays
+from ..engine.problem import Problem
+from ..engine.workers import Lane
+from .grids import Grid
+from .mover import Mover
+from .scan import Finding, Stage, pending
+
+
+class Exact:
+    scratch: Sequence[str] = ()
+
+    def __init__(self, problem: Problem, mover: Mover, grid: Grid) -> None:
+        self._problem, self._mover, self._grid = problem, mover, grid
+        self._stacking = problem.stacking(grid.size, mover.moved_bytes)
+        self.variables = list(problem.names)
+        self.settings: dict[str, object] = {"rtol": None, "atol": None}
+
+    def stages(self, result: xr.Dataset) -> Iterator[Stage]:
+        left, size = pending(result, self._grid.coarse_to_fine()), self._stacking.points
+        workers = self._problem.workers
+        tasks = range(0, len(left), size)
+
+        def alone(start: int, lane: Lane) -> Arrays:
+            points = self._mover.points(left[start : start + size], self._stacking, lane)
+            return self._named(self._problem.means(points, lane))
+
+        def together(start: int) -> Arrays:
+            numbers = left[start : start + size]
+            copies = {lane: self._mover.points(numbers, self._stacking, lane) for lane in workers.lanes}
+            return self._named(self._problem.shared_means(copies))
+
+        # A user's iterator is never read from two threads, and a few tasks would leave workers idle.
+        few = math.ceil(self._grid.size / size) < workers.count * workers.hosts.total
+        if self._problem.data.is_iterator or few:
+            finished = ((start, together(start)) for start in tasks)
+        else:
+            finished = workers.as_finished(alone, tasks)
+        findings = (Finding(left[start : start + size], found, len(found["loss"])) for start, found in finished)
+        yield Stage("surface", self._grid.size, self._grid.size - len(left), findings)
+
+    def _named(self, means: np.ndarray) -> Arrays:
+        counts = np.full(len(means), self._problem.data.size)
+        return {**dict(zip(self.variables, means.T, strict=True)), "examples": counts}
