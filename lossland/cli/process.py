@@ -28,7 +28,7 @@ def keep_compiled_programs() -> None:
     """
     import jax
 
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = Path(os.environ.get("LOSSLAND_CACHE") or platformdirs.user_cache_dir("lossland")).expanduser() / "compiled"
     try:

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from ..engine import memory
@@ -44,7 +43,7 @@ class _Linearised(NamedTuple):
     """A batch's loss, and the derivative of its loss and gradient as a linear function."""
 
     value: Array
-    derivative: Partial
+    derivative: Callable[[list[Array]], tuple[Array, list[Array]]]
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from jax import Array
 from ..engine.batches import Data
 from ..engine.losses import Loss, Model
 from ..engine.memory import out_of_memory_means
+from ..engine.placement import Device
 from ..engine.problem import Problem, open_problem
-from ..engine.workers import Device, Precision
+from ..engine.workers import Precision
 from ..errors import FilePath, LosslandWarning, check_at_least
 from ..landscape.charts import slice_through
 from ..landscape.grids import Coordinates, Grid

@@ -105,7 +105,7 @@ class Survey:
 
 
 def _as_result(pairs: Eigenpairs, goal: Goal) -> xr.Dataset:
-    variables = {}
+    variables: dict[str, tuple[str | tuple[str, str], np.ndarray]] = {}
     for index, end in enumerate(goal.end_names):
         own = slice(index * goal.k, (index + 1) * goal.k)
         variables[end] = "rank", pairs.values[own]

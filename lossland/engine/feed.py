@@ -100,9 +100,8 @@ class Feed:
         return self._gathered(self.head, examples, batch_size, capacity)
 
     def _gathered(self, whole: PyTree, examples: np.ndarray, batch_size: int, capacity: int) -> Block:
-        rows = np.full(capacity * batch_size, examples[-1], np.int32)
-        rows[: len(examples)] = examples
-        rows = rows.reshape(capacity, batch_size)
+        rows = np.full((capacity, batch_size), examples[-1], np.int32)
+        rows.reshape(-1)[: len(examples)] = examples
         filled = np.int32(-(-len(examples) // batch_size))
         if self.resident:
             return Block([], rows, filled)

@@ -82,7 +82,7 @@ def _parameters(equation: JaxprEqn) -> Hashable:
     return repr(equation.ctx), tuple((name, _parameter(value)) for name, value in kept.items())
 
 
-def _parameter(value: Any) -> Hashable:
+def _parameter(value: Any) -> tuple[object, ...]:
     if isinstance(value, Program):
         return _structure(value), *map(_contents, getattr(value, "consts", ()))
     if isinstance(value, tuple | list):

@@ -44,6 +44,8 @@ class Kernel(Protocol):
 
     def __call__(self, loss: BatchLoss, constants: list[Array], inputs: PyTree, block: Block, /) -> PyTree: ...
 
+    def __hash__(self) -> int: ...
+
 
 def means(loss: BatchLoss, constants: list[Array], points: Points, block: Block) -> Array:
     """(points, batches, metrics)"""

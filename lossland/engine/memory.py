@@ -8,6 +8,7 @@ import psutil
 from jax.sharding import Sharding
 
 from ..errors import LosslandError
+from .placement import devices_of
 
 
 class OutOfMemory(LosslandError):
@@ -16,7 +17,7 @@ class OutOfMemory(LosslandError):
 
 def free_bytes(where: Sharding) -> int:
     """What each of these devices can still allocate. A CPU's devices share the host's memory."""
-    statistics = [device.memory_stats() for device in where.device_set]
+    statistics = [device.memory_stats() for device in devices_of(where)]
     if all(one and "bytes_limit" in one for one in statistics):
         return min(one["bytes_limit"] - one["bytes_in_use"] for one in statistics)
     return psutil.virtual_memory().available // where.num_devices

@@ -1,12 +1,19 @@
 """Where arrays live: on one device, or spread over a mesh."""
 
 from collections.abc import Iterable
+from typing import Any, TypeAlias
 
 import jax
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from ..errors import LosslandError
 from ..params.trees import PyTree, is_sharded
+
+Device: TypeAlias = Any  # jax.Device is not a type to mypy.
+
+
+def devices_of(where: Sharding) -> list[Device]:
+    return list(where.device_set)
 
 
 def place(tree: PyTree, where: Sharding) -> PyTree:

@@ -22,9 +22,9 @@ from .hosts import ALONE
 from .kernels import Points
 from .losses import BatchLoss, Loss, Model, Weights
 from .memory import OutOfMemory, out_of_memory_means
-from .placement import mesh_of, place
+from .placement import Device, mesh_of, place
 from .schedule import PROBE_SIZE, Stacking
-from .workers import Device, Lane, Precision, Workers, lanes_of, matmul_precision
+from .workers import Lane, Precision, Workers, lanes_of, matmul_precision
 
 Result = TypeVar("Result")
 

@@ -9,7 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPo
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache
 from itertools import islice
-from typing import Any, Literal, Self, TypeAlias, TypeVar, get_args
+from typing import Literal, Self, TypeVar, get_args
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
@@ -18,9 +18,9 @@ from threadpoolctl import ThreadpoolController
 from ..errors import LosslandError, check_choice
 from . import hosts, schedule
 from .hosts import Arrays
+from .placement import Device, devices_of
 
 Precision = Literal["highest", "high", "default"]
-Device: TypeAlias = Any  # jax.Device is not a type to mypy.
 # Where a worker computes: on one device or, for a sharded model, on its whole mesh.
 Lane = Sharding
 Task = TypeVar("Task")
@@ -57,7 +57,7 @@ class Workers:
 
     def __init__(self, lanes: Sequence[Lane], precision: Precision = "highest") -> None:
         self.lanes, self.home, self.precision = list(lanes), lanes[0], precision
-        platform = next(iter(self.home.device_set)).platform
+        platform = devices_of(self.home)[0].platform
         self.on_cpu, self.on_mesh = platform == "cpu", self.home.num_devices > 1
         self.schedule = schedule.for_platform(platform)
         self.count = max(len(lanes), _cores()) if self.on_cpu and not self.on_mesh else len(lanes)

@@ -24,11 +24,11 @@ def input_gradients(
     `f` maps one example (a number, a vector or an image) to a scalar, so no example's gradient can depend
     on another. Where `f` is not finite, the gradient is NaN. Costs one backward pass an example.
     """
-    xs = jnp.asarray(xs)
-    xs = xs if jnp.issubdtype(xs.dtype, jnp.floating) else xs.astype(float)
+    inputs = jnp.asarray(xs)
+    inputs = inputs if jnp.issubdtype(inputs.dtype, jnp.floating) else inputs.astype(float)
     check_at_least(1, batch_size=batch_size)
-    if not xs.ndim or not len(xs):
-        raise LosslandError(f"xs must hold one or more examples on its first axis; got shape {xs.shape}")
+    if not inputs.ndim or not len(inputs):
+        raise LosslandError(f"xs must hold one or more examples on its first axis; got shape {inputs.shape}")
 
     def scalar(x: Array) -> Array:
         value = f(x)
@@ -37,17 +37,19 @@ def input_gradients(
         return jnp.reshape(value, ())
 
     with matmul_precision(precision):
-        one = Traced(scalar, jax.ShapeDtypeStruct(xs.shape[1:], xs.dtype))
-        starts = range(0, len(xs), batch_size)
+        one = Traced(scalar, jax.ShapeDtypeStruct(inputs.shape[1:], inputs.dtype))
+        starts = range(0, len(inputs), batch_size)
         # Under `jit`, even a new array is a tracer.
-        if any(isinstance(array, jax.core.Tracer) for array in [xs, *one.constants, jnp.arange(1) + 1]):
-            return jnp.concatenate([_gradients(one, one.constants, xs[start : start + batch_size]) for start in starts])
-        mesh = mesh_of(xs, programs.meshes(one.program))
+        if any(isinstance(array, jax.core.Tracer) for array in [inputs, *one.constants, jnp.arange(1) + 1]):
+            return jnp.concatenate(
+                [_gradients(one, one.constants, inputs[start : start + batch_size]) for start in starts]
+            )
+        mesh = mesh_of(inputs, programs.meshes(one.program))
         if mesh is not None:
             # On an Explicit mesh, a gradient can be laid out only like an input that lies there.
-            xs = jax.device_put(xs, lanes_of(None, mesh)[0])
-            one = Traced(scalar, xs[0])
-        batches = [xs[start : start + batch_size] for start in starts]
+            inputs = jax.device_put(inputs, lanes_of(None, mesh)[0])
+            one = Traced(scalar, inputs[0])
+        batches = [inputs[start : start + batch_size] for start in starts]
         compiled = {
             size: compiled_around(one, _gradients, partial(_gradients, one), (one.constants, batch))
             for size, batch in {len(batch): batch for batch in batches}.items()

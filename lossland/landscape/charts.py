@@ -111,6 +111,7 @@ def slice_through(params: PyTree, directions: Sequence[PyTree], state: PyTree, d
     floors = [least.get(leaf.path) for leaf in leaves]
     flat = _flat(leaves, steps, floors)
     chart: Chart = flat
+    hashed: PyTree
     if isinstance(state, MovingState):
         state_steps = [trees.aligned(state.origin, one, "a state") for one in state.directions]
         _check_count(directions, len(state_steps))

@@ -10,7 +10,11 @@ from .estimation import Drawn, Estimate, Population, estimate, stratum_means, su
 
 # Each stratum's mean and spread need a few examples, however small the stratum.
 SURE_PER_STRATUM = 4
-KNOB = dict(near=4, base=0.3, lin=1.0, floor=1.0, hard=1.0)
+# Chances follow oddness, as Neyman's rule asks. A typical oddness is 1, and an example with none still gets this
+# much: a defensive mixture (Hesterberg 1995), which bounds the harm where the anchors mislead.
+_LEAST_WEIGHT = 0.3
+# Anchors whose losses differ by less than float32's rounding count as one.
+_ALIKE = 1e-8
 
 
 class Draw(Protocol):
@@ -75,8 +79,7 @@ class GuidedDraw:
         self._in_pool = common.chances(self._pool)
         self._population = _population(common.sizes, self._controls, deviations, self._in_pool)
 
-        self._oddness = _oddness(deviations)
-        self._weights = KNOB["base"] + self._oddness ** (0.5 * KNOB["lin"])
+        self._weights = _LEAST_WEIGHT + _oddness(deviations)
         strata, places = common.strata[: self._pool], common.places[: self._pool]
         counts = np.bincount(strata)[strata]
         self._sure = SURE_PER_STRATUM / counts
@@ -107,16 +110,18 @@ def _population(sizes: np.ndarray, controls: np.ndarray, deviations: np.ndarray,
     errors = deviations * (np.sqrt(1 - chances) / chances / sizes.sum())[:, None]
     covariance = errors.T @ errors
     seen = np.diag(covariance)
-    widening = np.sqrt(sum_with_tail(errors**2) / np.where(seen > 0, seen, np.inf))
+    if seen.any():
+        # One factor for all. Slopes of opposite signs cancel in the covariance, and would not if each had its own.
+        covariance *= np.median(sum_with_tail(errors**2)[seen > 0] / seen[seen > 0])
     means, spread = (1 / chances) @ controls / sizes.sum(), deviations.T @ deviations / len(deviations)
-    return Population(sizes, means, covariance * np.outer(widening, widening), spread)
+    return Population(sizes, means, covariance, spread)
 
 
 def _oddness(deviations: np.ndarray) -> np.ndarray:
-    """Each example's squared Mahalanobis distance, scaled to a mean of 1."""
-    precision = np.linalg.pinv(deviations.T @ deviations, hermitian=True, rcond=1e-8)
+    """Each example's Mahalanobis distance, scaled to a root mean square of 1."""
+    precision = np.linalg.pinv(deviations.T @ deviations, hermitian=True, rtol=_ALIKE)
     leverage = np.maximum(np.sum(deviations @ precision * deviations, axis=1), 0)
-    return leverage / (leverage.mean() or 1.0)
+    return np.sqrt(leverage / (leverage.mean() or 1.0))
 
 
 def numbered_strata(strata: ArrayLike, size: int) -> np.ndarray:

@@ -39,6 +39,7 @@ class Exact:
 
         # A user's iterator is never read from two threads, and a few tasks would leave workers idle.
         few = math.ceil(self._grid.size / size) < workers.count * workers.hosts.total
+        finished: Iterator[tuple[int, Arrays]]
         if self._problem.data.is_iterator or few:
             finished = ((start, together(start)) for start in tasks)
         else:

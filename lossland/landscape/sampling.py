@@ -7,12 +7,13 @@ the corners' losses as control variates. No result depends on timing, on resumin
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from statistics import fmean
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from ..errors import LosslandError
-from .draws import KNOB, SURE_PER_STRATUM, CommonDraw, Draw, GuidedDraw
+from .draws import SURE_PER_STRATUM, CommonDraw, Draw, GuidedDraw
 from .estimation import sum_with_tail
 from .lattice import Cell, Lattice
 from .rarities import Rarities
@@ -26,9 +27,9 @@ _ANCHOR_PILOT = 1024
 _SCOUT_POOL = 30_000
 # With fewer points that pool would be most of the work, so each takes a larger pilot instead.
 _LEAST_POINTS_FOR_SCOUT, _LONE_PILOT = 4, 4096
-# The part of a point's allowed variance that its pool may take. In two-phase sampling (Cochran 1977, chapter 12)
-# this costs least where two dozen points share an anchor that leaves 15% of their variance unexplained.
-_POOL_SHARE = 0.4
+# A pool is this many times what a point would need alone. In two-phase sampling (Cochran 1977, chapter 12) that
+# costs least where r = 24 points share an anchor that leaves u = 10% of their variance: 1 - u + sqrt(r u (1 - u)).
+_POOL_PER_NEED = 2.4
 # Sizes are this far apart, so that a sample is on average 5% larger than it need be.
 _RUNG = 1.1
 
@@ -78,23 +79,23 @@ class Sampler:
         self.size = int(common.sizes.sum())
         self._pilot = max(_PILOT, (SURE_PER_STRATUM + 1) * len(common.sizes))
         has_scout = lattice.points >= _LEAST_POINTS_FOR_SCOUT
-        self._scout = int(lattice.anchors[0]) if has_scout else None
+        self._scouts = lattice.anchors[:1].tolist() if has_scout else []
         self._anchor_pilot = max(self._pilot, min(_ANCHOR_PILOT if has_scout else _LONE_PILOT, self.size // 4))
         self.largest_pool = max(MAX_POOL_BYTES // (4 * metrics * len(lattice.anchors)), self._anchor_pilot)
 
     def pilots(self, anchors: np.ndarray, evaluate: Evaluate) -> list[Sample]:
         """First, each anchor goes as far as its own tolerance asks, and the origin far enough to see rare losses."""
-        least = [min(_SCOUT_POOL, self.largest_pool) if point == self._scout else 0 for point in anchors]
+        least = [min(_SCOUT_POOL, self.largest_pool) if point in self._scouts else 0 for point in anchors]
         return self._in_rounds(Design(self.common, self._anchor_pilot), least, evaluate, self.largest_pool)
 
     def plan(self, pilots: Pools) -> tuple[Design, dict[int, int]]:
         """How anchors go on, and the least pool of each: one whose error leaves room for every cell that it bounds."""
-        design = Design(self.common, self._anchor_pilot, self._rarities([self._scout], pilots))
+        design = Design(self.common, self._anchor_pilot, self._rarities(_finite(self._scouts, pilots)))
         needs = {point: self._need(losses, design) for point, losses in pilots.items()}
         least = {point: len(losses) for point, losses in pilots.items()}
         for cell in self.lattice.cells:
-            need = max(np.mean([needs[corner] for corner in cell.corners]), 1)
-            pool = min(math.ceil(1 / (_POOL_SHARE / need + 1 / self.size)), self.largest_pool)
+            need = max(fmean(needs[corner] for corner in cell.corners), 1)
+            pool = min(math.ceil(_POOL_PER_NEED / (1 / need + 1 / self.size)), self.largest_pool)
             least |= {corner: max(least[corner], pool) for corner in cell.corners}
         return design, least
 
@@ -104,13 +105,12 @@ class Sampler:
             return 0.0
         column = losses.astype(float)[:, None]
         seen = sum_with_tail(self.common.deviations(column) ** 2) / len(column)
-        spread = np.max([seen, *(one.spread(column) for one in design.rarities)])
+        spread = np.max([seen, *(rarities.spread(column) for rarities in design.rarities)])
         allowed = self.tolerance.variance(self.common.estimate(column).mean.item())
         return spread / allowed if allowed else math.inf
 
-    def _rarities(self, anchors: Iterable[int | None], pools: Pools) -> list[Rarities]:
-        columns = [losses.astype(float)[:, None] for losses in _finite(anchors, pools)]
-        return [Rarities(column[:, 0], self.common.deviations(column)[:, 0]) for column in columns]
+    def _rarities(self, pools: Iterable[np.ndarray]) -> list[Rarities]:
+        return [Rarities(losses, self.common.deviations(losses.astype(float)[:, None])[:, 0]) for losses in pools]
 
     def design_for(self, cell: Cell, pools: Pools, anchors: Design) -> Design:
         """A cell's pool is the least of its corners'. `anchors` is the design that `plan` gave."""
@@ -121,7 +121,7 @@ class Sampler:
         others = [losses for losses in _finite(cell.around, pools) if len(losses) >= size]
         controls = [losses[:size] for losses in corners + others][:_MOST_CONTROLS]
         draw = GuidedDraw(self.common, np.stack(controls, axis=1, dtype=float))
-        return Design(draw, self._pilot, [*anchors.rarities, *self._rarities(cell.corners[: KNOB["near"]], pools)])
+        return Design(draw, self._pilot, [*anchors.rarities, *self._rarities(corners)])
 
     def sample(self, design: Design, least: Sequence[int], evaluate: Evaluate) -> list[Sample]:
         """A point for each entry of `least`, on that many examples or more."""
@@ -187,6 +187,6 @@ class Sampler:
         return min(rung * self.step, self.size)
 
 
-def _finite(anchors: Iterable[int | None], pools: Pools) -> list[np.ndarray]:
+def _finite(anchors: Iterable[int], pools: Pools) -> list[np.ndarray]:
     """The losses of those of these anchors that did not diverge."""
-    return [pools[point] for point in anchors if point is not None and np.isfinite(pools[point]).all()]
+    return [pools[point] for point in anchors if np.isfinite(pools[point]).all()]

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 
 from ..engine.batches import Data
 from ..engine.losses import Loss, Model
+from ..engine.placement import Device
 from ..engine.problem import Problem, open_problem
-from ..engine.workers import Device, Precision
+from ..engine.workers import Precision
 from ..errors import FilePath, LosslandError, LosslandWarning
 from ..params.trees import PyTree
 from ..store.results import as_json, provenance

@@ -16,6 +16,7 @@ from ..engine import schedule
 from ..engine.batches import Batches, length, shapes_of
 from ..engine.feed import Feed
 from ..engine.memory import out_of_memory_means
+from ..engine.placement import devices_of
 from ..errors import FilePath, LosslandError, LosslandWarning, check_at_least
 from ..nets import DeepMLP
 from ..nets.catalogue import describe
@@ -153,7 +154,7 @@ def _calls(
     """The steps after `done`, in calls that end at every pause. Each is given once the next has started."""
     # Where JAX puts new arrays, which leaves the weights free to move to any other device afterwards.
     home, batch_size = jnp.zeros(()).sharding, order.shape[1]
-    plan = schedule.for_platform(next(iter(home.device_set)).platform)
+    plan = schedule.for_platform(devices_of(home)[0].platform)
     feed = Feed(data, plan, home)
     one = steps.compiled_step.trace(loss, recipe, trainee, list(shapes_of(data.head, batch_size)), key, np.int32(0))
     capacity = min(plan.runs_per_call(one.jaxpr), _MOST_STEPS_PER_CALL, recipe.steps)
