@@ -1,6 +1,8 @@
 """Timing, and the models that several benchmarks share."""
 
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -17,6 +19,13 @@ import lossland as ll
 from .torch_nets import ResMLP
 
 REPEATS = 3
+ON_GPU = jax.default_backend() == "gpu"
+TORCH_DEVICE = "cuda" if ON_GPU else "cpu"
+if ON_GPU and not torch.cuda.is_available():
+    raise SystemExit("JAX has a GPU but PyTorch has none, so they cannot be compared; install its CUDA build")
+# True float32, as lossland's default is.
+torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+torch.backends.cudnn.benchmark = True
 
 
 def reference() -> Path:
@@ -36,8 +45,22 @@ def cifar() -> Any:
 
 def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
-    work()
+    jax.block_until_ready(work())
+    if ON_GPU:
+        torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+def command(*words: object) -> float:
+    """The seconds that a command of lossland's takes."""
+    line = [sys.executable, "-m", "lossland", *map(str, words)]
+    return seconds(lambda: subprocess.run(line, check=True, capture_output=True).returncode)
+
+
+def li_flags(name: str) -> list[object]:
+    flags: list[object] = ["--checkpoint", reference() / f"li2018/{name}.safetensors", "--model", name]
+    flags += ["--data", reference() / "cifar10/cifar10_10k.npz"]
+    return [*flags, "--mean", *LI_PREPROCESSING["mean"], "--std", *LI_PREPROCESSING["std"]]
 
 
 def medians(contestants: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
@@ -55,7 +78,7 @@ def report(title: str, unit: str, rates: Mapping[str, float]) -> None:
 
 def as_torch(loss: ll.Objective, data: Any) -> tuple[torch.Tensor, torch.Tensor]:
     x = np.array(loss.prepare(data[0])).transpose(0, 3, 1, 2)
-    return torch.tensor(x).contiguous(), torch.tensor(data[1]).long()
+    return torch.tensor(x).contiguous().to(TORCH_DEVICE), torch.tensor(data[1]).long().to(TORCH_DEVICE)
 
 
 @cache
@@ -86,4 +109,4 @@ def mlp_twins() -> tuple[ll.Checkpoint, ResMLP, Any]:
         torch.tensor(np.array(head.weight).T),
         torch.tensor(np.array(head.bias)),
     )
-    return ours, twin, data
+    return ours, twin.to(TORCH_DEVICE), data

@@ -13,18 +13,14 @@ import jax
 import numpy as np
 import torch
 from curvlinops import HessianLinearOperator
-from lossland.engine.evaluation import Evaluator
 from lossland.experiments.common import LI_PREPROCESSING
 from pyhessian import hessian
 from scipy.sparse.linalg import eigsh
 
 import lossland as ll
-from lossland.curvature import lanczos
-from lossland.curvature.hessians import Hessian
-from lossland.engine.workers import Workers
 from lossland.store import torch_names
 
-from .common import REPEATS, as_torch, cifar, mlp_twins, report, seconds
+from .common import ON_GPU, REPEATS, TORCH_DEVICE, as_torch, cifar, mlp_twins, report, seconds
 from .torch_nets import ResNet
 
 TOLERANCES = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5)
@@ -50,7 +46,7 @@ def _compare(title: str, net: ll.Checkpoint, twin: Any, data: Any) -> None:
 
     def power_iteration(tolerance: float, seed: int) -> float:
         torch.manual_seed(seed)
-        return hessian(copy.deepcopy(twin), criterion, data=batch, cuda=False).eigenvalues(200, tolerance)[0][0]
+        return hessian(copy.deepcopy(twin), criterion, data=batch, cuda=ON_GPU).eigenvalues(200, tolerance)[0][0]
 
     def arpack(tolerance: float, seed: int) -> float:
         operator = HessianLinearOperator(twin, criterion, list(twin.parameters()), [batch], check_deterministic=False)
@@ -63,22 +59,12 @@ def _compare(title: str, net: ll.Checkpoint, twin: Any, data: Any) -> None:
             "largest"
         ].item()
 
-    with Workers() as workers:
-        evaluator = Evaluator(net.loss, net.params, data, net.state, None, workers)
-        matrix = Hessian(evaluator, net.params, None, None)
-
-        def compiled(tolerance: float, seed: int) -> float:
-            rng = np.random.default_rng(seed)
-            start, product = rng.normal(size=(1, matrix.dimension)), matrix.at(evaluator.placed)
-            return lanczos.extreme_eigenpairs(
-                product, start, rng, tol=tolerance, floor=0, max_products=200, ends="largest"
-            ).values[0]
-
-        truth = compiled(1e-3, 99)
-        ours, tolerance = _time_to(truth, compiled)
+    first = seconds(partial(whole_call, 1e-3, 99))
+    truth = whole_call(1e-4, 99)
+    ours, tolerance = _time_to(truth, whole_call)
     found = {
-        "lossland, once compiled": (ours, tolerance),
-        "lossland spectrum, compiling included": (seconds(partial(whole_call, tolerance, 0)), tolerance),
+        "ll.spectrum, a whole second call": (ours, tolerance),
+        "its first call, which compiles": (first, 1e-3),
         "PyHessian": _time_to(truth, power_iteration),
         "curvlinops with eigsh": _time_to(truth, arpack),
     }
@@ -93,4 +79,4 @@ def eigenvalues() -> None:
     tensors = torch_names.to_torch(net.params, torch_names.parameter_names(net.net))
     tensors |= torch_names.to_torch(net.state, torch_names.statistic_names(net.net))
     twin.load_state_dict({name: torch.tensor(tensor) for name, tensor in tensors.items()})
-    _compare("ResNet-20, 128 images", net, twin, tuple(array[:128] for array in cifar()))
+    _compare("ResNet-20, 128 images", net, twin.to(TORCH_DEVICE), tuple(array[:128] for array in cifar()))

@@ -11,15 +11,18 @@ import torch
 from lossland.experiments.common import LI_PREPROCESSING
 
 import lossland as ll
+from lossland.engine import compiling
 
-from .common import as_torch, cifar, medians, report, seconds
+from .common import ON_GPU, TORCH_DEVICE, as_torch, cifar, medians, report, seconds
 from .torch_nets import ResNet, scalar_net_gradient
 
 
 def conv_training() -> None:
-    recipe, data = ll.Recipe(steps=10, clip=None), tuple(array[:1280] for array in cifar())
+    examples = 9984 if ON_GPU else 1280
+    recipe, data = ll.Recipe(steps=examples // 128, clip=None), tuple(array[:examples] for array in cifar())
     loss = ll.Objective(ll.nets.named("resnet20", (32, 32, 3), 10), **LI_PREPROCESSING)
-    ours, model, (x, y) = partial(ll.train, loss, data, recipe, jax.random.key(0)), ResNet(20), as_torch(loss, data)
+    ours = partial(ll.train, loss, data, recipe, jax.random.key(0))
+    model, (x, y) = ResNet(20).to(TORCH_DEVICE), as_torch(loss, data)
     optimiser = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=5e-4, nesterov=True)
 
     def theirs() -> None:
@@ -32,7 +35,7 @@ def conv_training() -> None:
     theirs()
     found = medians({"lossland train": lambda: seconds(ours), "PyTorch": lambda: seconds(theirs)})
     title = f"ResNet-20 training, batch 128 (compiling, apart: {first - found['lossland train']:.1f} s)"
-    report(title, "images/s", {name: 1280 / time for name, time in found.items()})
+    report(title, "images/s", {name: examples / time for name, time in found.items()})
 
 
 def gradient_sweep() -> None:
@@ -40,11 +43,12 @@ def gradient_sweep() -> None:
 
     def ours() -> None:
         jax.clear_caches()
+        compiling.forget_all()
         ll.sweep(lambda seed: net.gradients_by_depth(net.init(jax.random.key(seed))[0], xs), {"seed": range(100)})
 
     def theirs() -> None:
-        for depth in range(1, 51):
-            for seed in range(100):
+        with torch.device(TORCH_DEVICE):
+            for depth, seed in itertools.product(range(1, 51), range(100)):
                 scalar_net_gradient(depth, seed)
 
     times = medians({"lossland sweep, compiling included": lambda: seconds(ours)}) | {

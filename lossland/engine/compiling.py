@@ -95,6 +95,11 @@ def _cached(
     return program
 
 
+def forget_all() -> None:
+    with _lock:
+        _programs.clear()
+
+
 def _evict(program: weakref.ref[jax.stages.Compiled]) -> None:
     with _lock:
         for key in [key for key, known in _programs.items() if known is program()]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..engine import schedule
+from ..engine import programs, schedule
 from ..engine.batches import Batches, length, shapes_of
 from ..engine.feed import Feed
 from ..engine.memory import out_of_memory_means
@@ -154,16 +154,18 @@ def _calls(
     """The steps after `done`, in calls that end at every pause. Each is given once the next has started."""
     # Where JAX puts new arrays, which leaves the weights free to move to any other device afterwards.
     home, batch_size = jnp.zeros(()).sharding, order.shape[1]
-    plan = schedule.for_platform(devices_of(home)[0].platform)
+    platform = devices_of(home)[0].platform
+    plan = schedule.for_platform(platform)
     feed = Feed(data, plan, home)
     one = steps.compiled_step.trace(loss, recipe, trainee, list(shapes_of(data.head, batch_size)), key, np.int32(0))
     capacity = min(plan.runs_per_call(one.jaxpr), _MOST_STEPS_PER_CALL, recipe.steps)
+    take_steps = steps.compiled_steps(platform == "cpu" and programs.convolves(one.jaxpr))
     running: deque[_Call] = deque()
     while done < recipe.steps:
         stop = min(done + capacity, *(pause for pause in pauses if pause > done))
         block = feed.on(feed.gather(order[done:stop].ravel(), batch_size, capacity), None)
         before = trainee
-        trainee, losses = steps.steps(loss, recipe, before, block, key, np.int32(done))
+        trainee, losses = take_steps(loss, recipe, before, block, key, np.int32(done))
         running.append(_Call(range(done, stop), before, trainee, losses))
         done = stop
         if len(running) > 1:

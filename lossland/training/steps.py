@@ -1,6 +1,7 @@
 """One step of training, and many of them in a compiled call."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,8 @@ from .objective import Objective
 from .recipes import Recipe, crop_and_flip
 
 STATISTICS_MOMENTUM = 0.9
+# By default XLA's CPU backend gives convolutions to YNNPACK, which in jaxlib 0.10 runs most of them on one core.
+_EIGEN_CONVOLUTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
 
 
 class Trainee(NamedTuple):
@@ -58,7 +61,6 @@ compiled_start = jax.jit(start, static_argnums=(0, 1))
 compiled_step = jax.jit(step, static_argnums=(0, 1))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
 def steps(
     loss: Objective, recipe: Recipe, trainee: Trainee, block: Block, key: Array, first: ArrayLike
 ) -> tuple[Trainee, Array]:
@@ -70,3 +72,18 @@ def steps(
         return trainee, losses.at[index].set(value.astype(losses.dtype))
 
     return fold(one, (trainee, jnp.zeros(block.capacity, jnp.float32)), block.filled, block.capacity)
+
+
+@cache
+def compiled_steps(convolves_on_cpu: bool) -> Callable[..., tuple[Trainee, Array]]:
+    options = _EIGEN_CONVOLUTIONS if convolves_on_cpu and _is_known(_EIGEN_CONVOLUTIONS) else {}
+    return jax.jit(steps, static_argnums=(0, 1), compiler_options=options)
+
+
+def _is_known(options: dict[str, str]) -> bool:
+    """XLA may drop an experimental option in any release."""
+    try:
+        jax.jit(jnp.negative, compiler_options=options).lower(0.0).compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

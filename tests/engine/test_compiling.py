@@ -54,6 +54,8 @@ def compilations():
 
 @pytest.mark.parametrize("instrument", INSTRUMENTS)
 def test_a_second_call_with_new_weights_compiles_nothing(instrument, compilations):
+    compiling.forget_all()
+    compilations.clear()
     INSTRUMENTS[instrument](Q.params)
     assert compilations
     before = len(compilations)
@@ -118,7 +120,7 @@ def test_no_weights_data_or_closure_stay_alive(array, jitted, schedule):
 
 def test_the_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(compiling, "MAX_PROGRAMS", 3)
-    monkeypatch.setattr(compiling, "_programs", type(compiling._programs)())
+    compiling.forget_all()
     for power in range(2, 7):
         assert ll.evaluate(lambda w, x, power=power: (w * x) ** power, 2.0, np.ones(1))["loss"] == 2**power
     assert len(compiling._programs) == 3

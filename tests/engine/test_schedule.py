@@ -84,8 +84,8 @@ def test_the_sampler_takes_many_points_to_a_call(accelerator, monkeypatch):
 
 def test_training_takes_many_steps_to_a_call_and_gives_what_single_steps_give(small_net, accelerator, monkeypatch, key):
     loss, _, data, _ = small_net
-    made, real = [], steps.steps
-    monkeypatch.setattr(steps, "steps", lambda *given: made.append(given[3]) or real(*given))
+    made, real = [], steps.compiled_steps(False)
+    monkeypatch.setattr(steps, "compiled_steps", lambda _: lambda *given: made.append(given[3]) or real(*given))
     traffic = Traffic(monkeypatch)
     many = ll.train(loss, data, ll.Recipe(steps=300), key)
     assert len(made) == 2 and traffic.sent == data[0].nbytes + data[1].nbytes
@@ -164,7 +164,7 @@ def test_a_batch_that_may_decide_the_result_is_never_halved(room_for, small_net,
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
-    monkeypatch.setattr(steps, "steps", exhausted)
+    monkeypatch.setattr(steps, "compiled_steps", lambda _: exhausted)
     with pytest.raises(ll.LosslandError, match="out of memory; training depends on the batch size"):
         ll.train(small_net[0], small_net[2], ll.Recipe(steps=2), key)
 

@@ -107,7 +107,7 @@ def test_a_name_that_could_not_be_loaded_again_is_refused(points, key, tmp_path)
 def test_interrupted_training_resumes_to_the_same_weights(key, tmp_path, monkeypatch, schedule):
     data, out = ll.load_data("digits").train, tmp_path / "c.safetensors"
     arguments = (ll.Objective(DeepMLP(64, 10, 4, 8)), data, ll.Recipe(steps=20, optimiser="adam", augment=True), key)
-    unbroken, real_steps, firsts = ll.train(*arguments, snapshots=5), steps.steps, []
+    unbroken, real_steps, firsts = ll.train(*arguments, snapshots=5), steps.compiled_steps(False), []
 
     def interrupted_once(*given):
         firsts.append(int(given[-1]))
@@ -115,7 +115,7 @@ def test_interrupted_training_resumes_to_the_same_weights(key, tmp_path, monkeyp
             raise KeyboardInterrupt
         return real_steps(*given)
 
-    monkeypatch.setattr(steps, "steps", interrupted_once)
+    monkeypatch.setattr(steps, "compiled_steps", lambda _: interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         ll.train(*arguments, snapshots=5, out=out)
     resumed = ll.train(*arguments, snapshots=5, out=out)
