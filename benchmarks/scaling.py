@@ -3,6 +3,7 @@
 import multiprocessing
 import resource
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
@@ -77,7 +78,8 @@ def _spectrum_memory(sizes: tuple[int, ...], options: dict[str, Any]) -> tuple[f
     ll.evaluate(loss, params, data)
     statistics = jax.local_devices()[0].memory_stats
     before = statistics()["bytes_in_use"] if statistics() else psutil.Process().memory_info().rss
-    start, result = time.perf_counter(), ll.spectrum(loss, params, data, key=key, **options)
+    warnings.simplefilter("ignore", ll.LosslandWarning)
+    start, result = time.perf_counter(), ll.spectrum(loss, params, data, key=key, progress=False, **options)
     peak = statistics()["peak_bytes_in_use"] if statistics() else _peak_bytes()
     return (peak - before) / result.sizes["parameter"], result.attrs["products"], time.perf_counter() - start
 
@@ -85,8 +87,10 @@ def _spectrum_memory(sizes: tuple[int, ...], options: dict[str, Any]) -> tuple[f
 def memory() -> None:
     print("\nPeak memory of a spectrum beyond the model, at 16 million parameters")
     top = {"k": 1, "ends": "largest", "trace_probes": 0, "density_probes": 0}
+    # The basis has been full and restarted by then, and further products and probes take no more.
+    brief = {"max_products": 45, "trace_probes": 2, "density_probes": 1}
     for model, sizes in [("four layers", (2000,) * 5), ("one layer", (4000, 4000, 10))]:
-        for name, options in [("top eigenvalue", top), ("default spectrum", {})]:
+        for name, options in [("top eigenvalue", top), ("default spectrum", brief)]:
             each, products, taken = _in_new_process(_spectrum_memory, sizes, options)
             print(
                 f"  {model:12}{name:17}: {each:4.0f} bytes a parameter, {products} products, {taken:.0f} s", flush=True

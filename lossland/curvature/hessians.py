@@ -176,11 +176,15 @@ class Hessian:
 
         def product(vector: Vector) -> Vector:
             self.products += 1
+            if self._at_once:
+                memory.hand_back_freed_memory()
             image = problem.within_memory(lambda: self._summed(weights, vector, kept))
             if problem.hosts.total > 1:
                 image = self.space.from_host(problem.hosts.sum(self.space.to_host(image)))
             if np.isnan(largest_entry(image)):
                 raise NotFinite("the loss or its Hessian is NaN or infinite at these parameters")
+            if self._at_once:
+                memory.hand_back_freed_memory()
             return image
 
         return product

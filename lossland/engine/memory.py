@@ -1,5 +1,7 @@
 """How much memory a device has left, and what to say when it has none."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,6 +23,12 @@ def free_bytes(where: Sharding) -> int:
     if all(one and "bytes_limit" in one for one in statistics):
         return min(one["bytes_limit"] - one["bytes_in_use"] for one in statistics)
     return psutil.virtual_memory().available // where.num_devices
+
+
+def hand_back_freed_memory() -> None:
+    """glibc keeps freed arrays of under 32 MiB in a pool for each thread, which can double a large model's peak."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager
