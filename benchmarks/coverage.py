@@ -103,4 +103,4 @@ def coverage() -> None:
         with _losses_of(name) as losses:
             for copies, data in [(1, "10,000 images"), (5, "five copies of them")]:
                 print(f"  {name}, {data}: {_coverage(losses, reach, copies)}", flush=True)
-            print(f"  {name}, five copies: {_cost(losses, 5)}", flush=True)
+                print(f"    {_cost(losses, copies)}", flush=True)
