@@ -70,7 +70,7 @@ def _sampler(grid: Grid, copies: int, seed: int) -> Sampler:
 def _coverage(losses: Losses, reach: int, copies: int) -> str:
     middle, size = slice(25 - reach, 26 + reach), len(cifar()[1])
     grid, numbers = Grid(AXIS[middle], AXIS[middle]), np.arange(GRID.size).reshape(GRID.shape)[middle, middle].ravel()
-    (checked,) = np.nonzero(np.isin(numbers, spiral()))
+    checked = np.flatnonzero(np.isin(numbers, spiral())).tolist()
     exact = {point: losses(numbers[point], np.arange(size)).mean(dtype=float) for point in checked}
     errors = []
     for seed in range(SEEDS):
