@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from ..engine import memory
 from ..engine.feed import Block
@@ -22,6 +21,7 @@ from ..engine.workers import Lane
 from ..errors import LosslandError
 from ..params import trees
 from ..params.layout import is_statistic
+from ..params.trees import Whole
 from .lanczos import Goal, Product
 from .vectors import Space, Vector, add_to, largest_entry
 
@@ -79,7 +79,7 @@ class _FromScratch(_Selection):
     ) -> Vector:
         weights, vector, share = inputs
 
-        def of_batch(index: ArrayLike) -> Vector:
+        def of_batch(index: Whole) -> Vector:
             gradient = self.gradient(loss, constants, weights, block.batch(index))
             selected = [weights[slot] for slot in self.slots]
             (value, _), (_, image) = jax.jvp(gradient, (selected,), (self.tangents(vector, weights),))

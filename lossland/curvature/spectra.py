@@ -4,7 +4,7 @@ import json
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +51,7 @@ def spectrum(
     precision: Precision = "highest",
     devices: Sequence[Device] | None = None,
     progress: bool = True,
-    notes: Mapping[str, Any] | None = None,
+    notes: Mapping[str, object] | None = None,
 ) -> xr.Dataset:
     """The `k` (default 3) largest and smallest eigenvalues of the mean loss's Hessian, its trace and density.
 
@@ -100,7 +100,9 @@ def spectrum(
     return journal.work
 
 
-def _blank(problem: Problem, hessian: Hessian, settings: Mapping[str, Any], notes: Mapping[str, Any]) -> xr.Dataset:
+def _blank(
+    problem: Problem, hessian: Hessian, settings: Mapping[str, object], notes: Mapping[str, object]
+) -> xr.Dataset:
     precision = problem.workers.precision
     inputs = {"weights": trees.digest(problem.model.weights), "data": problem.data.digest, "precision": precision}
     attributes = provenance("spectrum", {**notes, **settings, "batch_size": problem.batch_size}, precision)

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 
@@ -25,7 +25,8 @@ class Calls:
 
     def __init__(self, model: Model, weights: Weights, feed: Feed, workers: Workers) -> None:
         self._model, self._weights, self._feed, self._workers = model, weights, feed, workers
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
+        self._compiling: dict[Hashable, threading.Lock] = defaultdict(threading.Lock)
         self._traces: dict[BatchShapes, BatchLoss] = {}
         self._runs_per_call: dict[int, int] = {}
         self._programs: dict[Hashable, Callable[..., PyTree]] = {}
@@ -58,6 +59,9 @@ class Calls:
         block = self._feed.on(block, lane)
         key = kernel, form, lane, block.form
         with self._lock:
+            compiling = self._compiling[key]
+        # A lock for each program, so that devices compile side by side.
+        with compiling:
             if key not in self._programs:
                 self._programs[key] = self._compiled(kernel, inputs, block, lane)
         return self._programs[key](inputs, block)

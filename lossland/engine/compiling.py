@@ -5,14 +5,13 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
 from ..params import trees
-from ..params.trees import PyTree
+from ..params.trees import PyTree, Tensor
 from . import programs
 from .identity import Identity, identify
 from .placement import place
@@ -39,7 +38,7 @@ class Traced:
     def identity(self) -> Identity:
         return identify(self.program)
 
-    def flat(self, constants: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
+    def flat(self, constants: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[jax.Array]:
         return jax.core.eval_jaxpr(self.program.jaxpr, constants, *leaves)
 
     def digest(self, *arguments: PyTree) -> str:
@@ -48,7 +47,7 @@ class Traced:
         text = np.frombuffer(lowered.as_text().encode(), np.uint8)
         return trees.digest([text, programs.constants(self.program)])
 
-    def __call__(self, constants: Sequence[Any], *arguments: PyTree) -> PyTree:
+    def __call__(self, constants: Sequence[Tensor], *arguments: PyTree) -> PyTree:
         return jax.tree.unflatten(jax.tree.structure(self.outputs), self.flat(constants, jax.tree.leaves(arguments)))
 
 

@@ -1,15 +1,14 @@
 """How examples reach a compiled program: from a copy that stays on the device, or with each call."""
 
 import threading
-from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from ..params import trees
-from ..params.trees import PyTree
+from ..params.trees import PyTree, Tensor, Whole
 from . import memory
 from .batches import Batches, BatchShapes, length, take
 from .schedule import Schedule
@@ -22,7 +21,7 @@ class Block(NamedTuple):
     With `rows`, (batches, examples), `arrays` are all the data. Without, they are (batches, examples, ...).
     """
 
-    arrays: list[Any]
+    arrays: Sequence[Tensor]
     rows: np.ndarray | None
     filled: np.int32
 
@@ -47,10 +46,10 @@ class Block(NamedTuple):
         leading = 2 if self.rows is None else 1
         return tuple(jax.ShapeDtypeStruct((self.batch_size, *a.shape[leading:]), a.dtype) for a in self.arrays)
 
-    def batch(self, index: ArrayLike) -> list[jax.Array]:
+    def batch(self, index: Whole) -> list[jax.Array]:
         """Inside a compiled program, one batch's arrays."""
-        chosen = index if self.rows is None else self.rows[index]  # type: ignore[index]
-        return [array[chosen] for array in self.arrays]
+        chosen = index if self.rows is None else self.rows[index]
+        return [jax.numpy.asarray(array)[chosen] for array in self.arrays]
 
 
 class Feed:

@@ -7,9 +7,8 @@ from typing import NamedTuple, Protocol
 import jax
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
-from ..params.trees import PyTree
+from ..params.trees import PyTree, Whole
 from .feed import Block
 from .loops import tabulate
 from .losses import BatchLoss, Weights
@@ -64,7 +63,7 @@ def _over(points: Points, block: Block, measure: Callable[[Weights, list[Array]]
         weights = [own.get(slot, array) for slot, array in enumerate(points.shared)]
         return tabulate(lambda index: measure(weights, block.batch(index)), block.filled, block.capacity)
 
-    def at_group(index: ArrayLike) -> Array:
+    def at_group(index: Whole) -> Array:
         if width == 1:
             return at_point({slot: array[index, 0] for slot, array in points.stacked.items()})[None]
         return jax.vmap(at_point)({slot: array[index] for slot, array in points.stacked.items()})

@@ -10,13 +10,13 @@ from jax.tree_util import PyTreeDef
 
 from ..errors import LosslandError
 from ..params import trees
-from ..params.trees import PyTree
+from ..params.trees import PyTree, Tensor
 from .compiling import Traced
 from .schedule import PROBE_SIZE
 
 Loss = Callable[..., Any]
 # The numeric leaves of the parameters, then of the state. A flat list is the cheapest thing to hand to a program.
-Weights = list[Any]
+Weights = list[Array]
 
 
 class Model:
@@ -27,7 +27,7 @@ class Model:
         self._loss = loss
         trained, self._params_from = trees.split(params)
         others, self._state_from = trees.split(state)
-        self.weights: Weights = trained + others
+        self.weights = trained + others
         self._trained = len(trained)
 
     def outputs(self, weights: Weights, batch: PyTree) -> dict[str, Array]:
@@ -54,7 +54,7 @@ class BatchLoss(Traced):
     """The loss for one shape of batch. Its metrics come in the order of `names`, with the loss first."""
 
     def __init__(
-        self, model: Model, weights: Weights, structure: PyTreeDef, batch: Sequence[jax.ShapeDtypeStruct]
+        self, model: Model, weights: Sequence[Tensor], structure: PyTreeDef, batch: Sequence[jax.ShapeDtypeStruct]
     ) -> None:
         super().__init__(lambda w, leaves: model.outputs(w, jax.tree.unflatten(structure, leaves)), weights, batch)
         self.names = ("loss", *sorted(self.outputs.keys() - {"loss"}))

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ..errors import LosslandError, check_at_least
-from ..params.trees import PyTree
+from ..params.trees import PyTree, Tensor
 from . import kernels, programs
 from .batches import Batches, Data, length, shapes_of
 from .calls import Calls
@@ -154,7 +154,7 @@ class Problem:
         """The metrics over all the data, at weights of which each lane holds a copy."""
         return self.shared_means({lane: Points.one(copy) for lane, copy in weights.items()})[0]
 
-    def like_weights(self, others: Weights) -> dict[Lane, Weights]:
+    def like_weights(self, others: Sequence[Tensor]) -> dict[Lane, Weights]:
         """Other weights of the same model, laid out on each lane as its own are."""
         return {lane: jax.device_put(others, [array.sharding for array in own]) for lane, own in self.weights.items()}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,10 @@ from ..engine.losses import Weights
 from ..errors import LosslandError
 from ..params import trees
 from ..params.layout import is_statistic
-from ..params.trees import PyTree
+from ..params.trees import PyTree, Tensor
 
 # Arrays by their place in a list of weights.
-BySlot = dict[int, Any]
+BySlot = dict[int, Array]
 
 
 class Chart(Protocol):
@@ -33,8 +33,8 @@ class Chart(Protocol):
 class Flat:
     """`origin + x*dx + y*dy`. `steps` has each direction's part, and no weight goes below its `floors`."""
 
-    steps: dict[int, list[Any]]
-    floors: BySlot
+    steps: dict[int, list[Tensor]]
+    floors: dict[int, Tensor]
 
     def moved(self, origin: Weights, position: Array) -> BySlot:
         found = {}
@@ -75,8 +75,8 @@ class MovingState(NamedTuple):
 
 
 class RecomputedState(NamedTuple):
-    statistics: Callable[[PyTree, Any], PyTree]
-    batch: Any
+    statistics: Callable[[PyTree, PyTree], PyTree]
+    batch: PyTree
 
 
 class Floored(NamedTuple):
@@ -86,7 +86,7 @@ class Floored(NamedTuple):
     least: Mapping[str, np.ndarray]
 
 
-def recomputed(statistics: Callable[[PyTree, Any], PyTree], batch: Any) -> RecomputedState:
+def recomputed(statistics: Callable[[PyTree, PyTree], PyTree], batch: PyTree) -> RecomputedState:
     """A `state=` that is `statistics(params, batch)` at each point. For our nets that is `loss.calibrate`."""
     return RecomputedState(statistics, batch)
 
@@ -140,7 +140,7 @@ def _check_count(directions: Sequence[PyTree], dims: int) -> None:
         raise LosslandError(f"directions must be the tuple {wanted}; got {given}")
 
 
-def _flat(leaves: Sequence[trees.Leaf], steps: Sequence[Weights], least: Sequence[np.ndarray | None]) -> Flat:
+def _flat(leaves: Sequence[trees.Leaf], steps: Sequence[Sequence[Tensor]], least: Sequence[np.ndarray | None]) -> Flat:
     moving, floors = {}, {}
     for slot, (leaf, floor, *own) in enumerate(zip(leaves, least, *steps, strict=True)):
         if leaf.is_float and any(np.asarray(step).any() for step in own):
@@ -150,7 +150,7 @@ def _flat(leaves: Sequence[trees.Leaf], steps: Sequence[Weights], least: Sequenc
     return Flat(moving, floors)
 
 
-def _on_weights(statistics: Callable[[PyTree, Any], PyTree], like: PyTree) -> Callable[[Weights, PyTree], Partial]:
+def _on_weights(statistics: Callable[[PyTree, PyTree], PyTree], like: PyTree) -> Callable[[Weights, PyTree], Partial]:
     """`statistics` on flat parameters. Its result's leaves are the state's arrays, and calling it gives the state."""
     params_from = trees.split(like)[1]
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
+from ..engine.batches import Data
 from ..engine.losses import Loss
 from ..errors import LosslandError, check_at_least
-from ..params.trees import PyTree
+from ..params.trees import PyTree, Tensor
 from ..store.results import provenance
 from .directions import random_directions
 from .surfaces import surface
@@ -72,7 +73,7 @@ def over_directions(
     measures: Mapping[str, Callable[[xr.Dataset], float]],
     loss: Loss,
     params: PyTree,
-    data: Any,
+    data: Data,
     *,
     key: jax.Array,
     draws: int = 5,
@@ -93,7 +94,7 @@ def over_directions(
     return xr.Dataset(values, attrs=provenance("sweep", {"key": jax.random.key_data(key), **layout}))
 
 
-def steps_to_reach(losses: jax.Array, target: float, window: int = 20) -> jax.Array:
+def steps_to_reach(losses: Tensor, target: float, window: int = 20) -> jax.Array:
     """The first step after which the mean of `window` training losses is under `target`; infinite if none is."""
     window = min(window, len(losses))
     reached = jnp.convolve(losses, jnp.ones(window) / window, "valid") < target

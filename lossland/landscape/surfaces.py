@@ -45,7 +45,7 @@ def surface(
     precision: Precision = "highest",
     devices: Sequence[Device] | None = None,
     progress: bool = True,
-    notes: Mapping[str, Any] | None = None,
+    notes: Mapping[str, object] | None = None,
 ) -> xr.Dataset:
     """The mean loss over `data` at `params + x*dx + y*dy`, with dims ("y", "x"), or ("x",) without `y`.
 
@@ -83,7 +83,7 @@ def surface(
 
 
 def _attributes(
-    problem: Problem, cut: Slice, grid: Grid, method: Mapping[str, object], notes: Mapping[str, Any]
+    problem: Problem, cut: Slice, grid: Grid, method: Mapping[str, object], notes: Mapping[str, object]
 ) -> dict[str, Any]:
     settings = {"batch_size": problem.batch_size, "data_size": problem.data.size, "statistics": cut.statistics}
     fingerprint = {**fingerprint_of(problem, cut, grid), **method, "the loss function's metrics": problem.names}

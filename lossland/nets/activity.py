@@ -1,12 +1,11 @@
 """What the units of our nets do on a batch, layer by layer."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ..errors import LosslandError
+from ..params.trees import PyTree, Tensor
 from .block import BlockTrace
 from .deep import ConvNet, DeepMLP
 from .layers import ACTIVATIONS
@@ -14,7 +13,9 @@ from .mlp import MLP
 from .scalar import ScalarNet
 
 
-def activity(net: MLP | DeepMLP | ConvNet | ScalarNet, params: Any, x: Any, state: Any = None) -> dict[str, Array]:
+def activity(
+    net: MLP | DeepMLP | ConvNet | ScalarNet, params: PyTree, x: Tensor, state: PyTree = None
+) -> dict[str, Array]:
     """One value for each hidden activation layer (of the blocks, in a deep net). Works under `jit` and `vmap`.
 
     "mean" and "variance" are of the activations, over examples and units. A unit is "active" where its sum

@@ -1,19 +1,20 @@
 """The one block that plain and residual nets share."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ..errors import LosslandError, check_choice
+from ..params.trees import PyTree, Scalar
 from .layers import ACTIVATIONS, Activation, Init, Mode, Norm, init_layer, init_norm, normalise
 
 Shortcut = Literal["none", "identity", "projection"]
 Placement = Literal["original", "norm_after_add", "act_before_add", "act_first", "preactivation"]
 BranchInit = Literal["same", "small", "zero", "zero_scale", "fixup"]
-Layers = dict[str, Any]
+Layers = dict[str, PyTree]
 
 # He et al. 2016, figure 4: the steps of the stem, of a block and of the head.
 # W is a weight layer, N a normalisation, A an activation and + the addition.
@@ -54,7 +55,7 @@ class Block:
     placement: Placement = "original"
     norm: Norm = "batch"
     activation: Activation = "relu"
-    scale: Any = 1.0
+    scale: Scalar = 1.0
     init: Init = "he"
     branch_init: BranchInit = "same"
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..errors import LosslandError, check_at_least, check_choice
+from ..params.trees import PyTree, Tensor, Whole
 from .block import PLACEMENTS, Block, Layers
 from .layers import ACTIVATIONS, Activation, Mode, init_layer
 from .mlp import as_vectors, check_output_activation
@@ -19,7 +20,7 @@ class Forward(NamedTuple):
 
     output: Array
     statistics: Layers
-    blocks: Any
+    blocks: PyTree
 
 
 class BlockNet(ABC):
@@ -39,35 +40,35 @@ class BlockNet(ABC):
         """Parameters and running statistics."""
 
     @abstractmethod
-    def _inputs(self, x: Array) -> Array: ...
+    def _inputs(self, x: Tensor) -> Array: ...
 
     @abstractmethod
     def _body(
-        self, params: Any, state: Any, z: Array, mode: Mode, keep: Array | None, routes: Array | None
-    ) -> tuple[Array, Any, Any]: ...
+        self, params: PyTree, state: PyTree, z: Array, mode: Mode, keep: Array | None, routes: Array | None
+    ) -> tuple[Array, PyTree, PyTree]: ...
 
-    def _within(self, depth: Any) -> tuple[Array, Array]:
+    def _within(self, depth: Whole) -> tuple[Array, bool | Array]:
         """Which blocks a net of this depth has, and whether there is such a net."""
         raise LosslandError("a ConvNet takes no depth=; build it at each depth, as sweep does")
 
-    def apply(self, params: Layers, x: Any, state: Layers | None = None, *, depth: Any = None) -> Array:
+    def apply(self, params: Layers, x: Tensor, state: Layers | None = None, *, depth: Whole | None = None) -> Array:
         """Outputs for a batch or for one example, with the running statistics in `state`."""
         single = jnp.ndim(x) == (3 if isinstance(self, ConvNet) else 1)
         output = self.forward(params, x[None] if single else x, state, depth=depth).output
         return output[0] if single else output
 
-    def calibrate(self, params: Layers, x: Any, *, depth: Any = None) -> Layers:
+    def calibrate(self, params: Layers, x: Tensor, *, depth: Whole | None = None) -> Layers:
         """The `state` that holds the statistics of the batch `x` under these parameters."""
         return self.forward(params, x, mode="train", depth=depth).statistics
 
     def forward(
         self,
         params: Layers,
-        x: Any,
+        x: Tensor,
         state: Layers | None = None,
         *,
         mode: Mode = "eval",
-        depth: Any = None,
+        depth: Whole | None = None,
         keep: Array | None = None,
         routes: Array | None = None,
     ) -> Forward:
@@ -83,7 +84,7 @@ class BlockNet(ABC):
             shapes = jax.eval_shape(self.init, jax.random.key(0))[1]
             state = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), shapes)
         keep = None if keep is None else jnp.asarray(keep)
-        exists: Any = True
+        exists: bool | Array = True
         if depth is not None:
             within, exists = self._within(depth)
             keep = within if keep is None else within & keep
@@ -98,7 +99,7 @@ class BlockNet(ABC):
         return Forward(output if depth is None else output * jnp.where(exists, 1.0, jnp.nan), used, traces)
 
     def _assemble(
-        self, key: Array, blocks: tuple[Any, Any], fan_in: int, widths: tuple[int, int], window: int
+        self, key: Array, blocks: tuple[PyTree, PyTree], fan_in: int, widths: tuple[int, int], window: int
     ) -> tuple[Layers, Layers]:
         stem_key, head_key = jax.random.split(key)
         stem_steps, _, head_steps = PLACEMENTS[self.block.placement]
@@ -147,17 +148,17 @@ class DeepMLP(BlockNet):
         blocks = jax.vmap(init_block)(jnp.arange(self.blocks))
         return self._assemble(ends_key, blocks, self.inputs, (self.width, self.width), window=0)
 
-    def at_depth(self, depth: Any) -> "DeepMLP":
+    def at_depth(self, depth: Whole) -> "DeepMLP":
         """The same net at a lesser depth. If that is traced, the net keeps all blocks and skips the last ones."""
         self._within(depth)
         if isinstance(depth, jax.core.Tracer):
             return _PartOfStack(**cast(Any, vars(self) | {"used": depth}))
         return replace(self, depth=int(depth))
 
-    def _inputs(self, x: Array) -> Array:
+    def _inputs(self, x: Tensor) -> Array:
         return as_vectors(x, self.inputs)
 
-    def _within(self, depth: Any) -> tuple[Array, Array]:
+    def _within(self, depth: Whole) -> tuple[Array, bool | Array]:
         if self.block.branch_init == "fixup":
             raise LosslandError("Fixup's weights depend on depth: build the net at each depth instead")
         exists = (depth >= 2) & (depth <= self.depth) & (depth % 2 == 0)
@@ -166,9 +167,9 @@ class DeepMLP(BlockNet):
         return jnp.arange(self.blocks) < (depth - 2) // 2, exists
 
     def _body(
-        self, params: Any, state: Any, z: Array, mode: Mode, keep: Array | None, routes: Array | None
-    ) -> tuple[Array, Any, Any]:
-        def step(z: Array, block: Any) -> tuple[Array, Any]:
+        self, params: PyTree, state: PyTree, z: Array, mode: Mode, keep: Array | None, routes: Array | None
+    ) -> tuple[Array, PyTree, PyTree]:
+        def step(z: Array, block: PyTree) -> tuple[Array, PyTree]:
             params, state, keep, route = block
             trace, used = self.block.apply_block(params, state, z, mode, keep=keep, route=route)
             return trace.output, (used, trace)
@@ -179,9 +180,9 @@ class DeepMLP(BlockNet):
 
 @dataclass(frozen=True)
 class _PartOfStack(DeepMLP):
-    used: Any = None
+    used: Whole | None = None
 
-    def forward(self, *arguments: Any, depth: Any = None, **options: Any) -> Forward:
+    def forward(self, *arguments: Any, depth: Whole | None = None, **options: Any) -> Forward:
         return super().forward(*arguments, depth=self.used if depth is None else depth, **options)
 
 
@@ -227,14 +228,14 @@ class ConvNet(BlockNet):
         params, state = map(list, zip(*blocks, strict=True))
         return self._assemble(ends_key, (params, state), self.channels, (self.width, width), window=3)
 
-    def _inputs(self, x: Array) -> Array:
+    def _inputs(self, x: Tensor) -> Array:
         if x.ndim != 4 or x.shape[-1] != self.channels:
             raise LosslandError(f"the net takes images of shape (N, height, width, {self.channels}); got {x.shape}")
         return jnp.asarray(x)
 
     def _body(
-        self, params: Any, state: Any, z: Array, mode: Mode, keep: Array | None, routes: Array | None
-    ) -> tuple[Array, Any, Any]:
+        self, params: PyTree, state: PyTree, z: Array, mode: Mode, keep: Array | None, routes: Array | None
+    ) -> tuple[Array, PyTree, PyTree]:
         statistics, traces = [], []
         for index, stride in enumerate(self.strides):
             trace, used = self.block.apply_block(

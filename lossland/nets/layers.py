@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import sequential_vmap
 
+from ..params.trees import Scalar
 from .convolution import convolve
 
 Activation = Literal["linear", "step", "sigmoid", "tanh", "relu", "leaky_relu", "gelu", "crelu"]
@@ -97,7 +98,7 @@ def _orthogonal(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 def init_layer(
-    key: Array, init: Init, fan_in: int, fan_out: int, *, window: int = 0, bias: bool = True, gain: Any = 1.0
+    key: Array, init: Init, fan_in: int, fan_out: int, *, window: int = 0, bias: bool = True, gain: Scalar = 1.0
 ) -> Dense | Conv:
     """A dense layer, or a convolution if `window` is given, with zero biases.
 

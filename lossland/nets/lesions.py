@@ -1,11 +1,10 @@
 """Residual nets as ensembles of paths (Veit et al. 2016): which blocks to delete, swap or follow."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
 from ..errors import LosslandError
+from ..params.trees import PyTree
 from .deep import ConvNet, DeepMLP
 
 
@@ -27,7 +26,7 @@ def swapped_order(net: DeepMLP | ConvNet, swaps: int, rng: np.random.Generator) 
     return order
 
 
-def reordered(tree: dict[str, Any], order: np.ndarray) -> dict[str, Any]:
+def reordered(tree: dict[str, PyTree], order: np.ndarray) -> dict[str, PyTree]:
     """Parameters or statistics, with their blocks in this order."""
     blocks = tree["blocks"]
     moved = [blocks[i] for i in order] if isinstance(blocks, list) else jax.tree.map(lambda a: a[order], blocks)

@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ..errors import LosslandError, check_choice
-from .layers import ACTIVATIONS, Activation, Init, init_layer
+from ..params.trees import Tensor
+from .layers import ACTIVATIONS, Activation, Conv, Dense, Init, init_layer
 
 
 class LayerTrace(NamedTuple):
@@ -21,7 +22,7 @@ class LayerTrace(NamedTuple):
     outputs: Array
 
 
-def as_vectors(x: Array, size: int) -> Array:
+def as_vectors(x: Tensor, size: int) -> Array:
     """One vector or a batch of them; a batch of images is flattened."""
     x = jnp.asarray(x)
     if (x.size if x.ndim < 2 else math.prod(x.shape[1:])) != size:
@@ -54,17 +55,17 @@ class MLP:
     def outputs(self) -> int:
         return self.sizes[-1]
 
-    def init(self, key: Array) -> tuple[list[Any], None]:
+    def init(self, key: Array) -> tuple[list[Dense | Conv], None]:
         return [
             init_layer(jax.random.fold_in(key, index), self.weight_init, fan_in, fan_out)
             for index, (fan_in, fan_out) in enumerate(pairwise(self.sizes))
         ], None
 
-    def apply(self, params: Sequence[Any], x: Any, state: None = None) -> Array:
+    def apply(self, params: Sequence[Dense | Conv], x: Tensor, state: None = None) -> Array:
         """Outputs for a batch or for one example."""
         return self.layers(params, x)[-1].outputs
 
-    def layers(self, params: Sequence[Any], x: Any) -> list[LayerTrace]:
+    def layers(self, params: Sequence[Dense | Conv], x: Tensor) -> list[LayerTrace]:
         """The forward pass, layer by layer."""
         traces, outputs = [], as_vectors(x, self.sizes[0])
         for index, layer in enumerate(params, start=1):

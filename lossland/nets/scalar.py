@@ -1,14 +1,14 @@
 """The scalar nets of Balduzzi et al. 2017, whose derivative shatters with depth."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ..errors import LosslandError, check_at_least, check_choice
-from .layers import ACTIVATIONS, Dense, Norm, init_layer, normalise
+from ..params.trees import PyTree, Scalar, Tensor, Whole
+from .layers import ACTIVATIONS, Conv, Dense, Norm, init_layer, normalise
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class ScalarNet:
     width: int = 200
     residual: bool = False
     norm: Norm = "centre"
-    scale: Any = 1.0
+    scale: Scalar = 1.0
     looks_linear: bool = False
     outputs: int = 1
 
@@ -38,11 +38,11 @@ class ScalarNet:
             # All units of a linear scalar net carry one signal, and rescaling them blows up rounding errors.
             raise LosslandError('a looks-linear ScalarNet is unstable under batch norm; use "centre" or "none"')
 
-    def init(self, key: Array) -> tuple[dict[str, Any], None]:
+    def init(self, key: Array) -> tuple[dict[str, PyTree], None]:
         """Parameters, and no state. A shallower net from the same key has the same first layers."""
         weight_key, bias_key, layers_key, head_key = jax.random.split(key, 4)
 
-        def layer(key: Array, fan_out: int) -> Any:
+        def layer(key: Array, fan_out: int) -> Dense | Conv:
             if self.looks_linear:
                 return init_layer(key, "looks_linear", 2 * self.width, fan_out, bias=False)
             return init_layer(key, "he", self.width, fan_out, bias=False)
@@ -52,14 +52,14 @@ class ScalarNet:
         layers = jax.lax.map(lambda index: layer(jax.random.fold_in(layers_key, index), self.width), indices)
         return {"stem": stem, "layers": layers, "head": layer(head_key, self.outputs)}, None
 
-    def forward(self, params: dict[str, Any], xs: Any) -> tuple[Array, Array]:
+    def forward(self, params: dict[str, PyTree], xs: Tensor) -> tuple[Array, Array]:
         """Outputs (depth, points, outputs) and ReLU inputs (depth, points, width) at depths 1, 2, ...
 
         One pass through the deepest net holds every shallower one.
         """
         activate = ACTIVATIONS["crelu" if self.looks_linear else "relu"]
 
-        def step(carry: tuple[Array, Array], layer: Dense) -> tuple[Any, Any]:
+        def step(carry: tuple[Array, Array], layer: Dense) -> tuple[PyTree, PyTree]:
             z, hidden = carry
             z = z + self.scale * layer(hidden) if self.residual else layer(hidden)
             sums, _ = normalise(self.norm, None, None, z, "frozen")
@@ -71,11 +71,11 @@ class ScalarNet:
         _, (outputs, sums) = jax.lax.scan(step, (z, hidden), params["layers"])
         return jnp.concatenate([params["head"](hidden)[None], outputs]), jnp.concatenate([z[None], sums])
 
-    def apply(self, params: dict[str, Any], xs: Any, state: None = None, *, depth: Any = None) -> Array:
+    def apply(self, params: dict[str, PyTree], xs: Tensor, state: None = None, *, depth: Whole | None = None) -> Array:
         """Outputs (points, outputs). `depth` may be traced; beyond the stack it then gives NaN."""
         return self._at(self.forward(params, xs)[0], depth)
 
-    def gradients_by_depth(self, params: dict[str, Any], xs: Any) -> Array:
+    def gradients_by_depth(self, params: dict[str, PyTree], xs: Tensor) -> Array:
         """df/dx, shaped (depth, points, outputs). From a depth at which it overflows, it is NaN."""
         xs = jnp.asarray(xs, float)
         slopes = jax.jvp(lambda xs: self.forward(params, xs)[0], (xs,), (jnp.ones_like(xs),))[1]
@@ -83,11 +83,11 @@ class ScalarNet:
         overflowed = jnp.cumsum(~jnp.isfinite(slopes).all((1, 2), keepdims=True), axis=0) > 0
         return jnp.where(overflowed, jnp.nan, slopes)
 
-    def gradients(self, params: dict[str, Any], xs: Any, *, depth: Any = None) -> Array:
+    def gradients(self, params: dict[str, PyTree], xs: Tensor, *, depth: Whole | None = None) -> Array:
         """df/dx, shaped (points, outputs), with `depth` as in `apply`."""
         return self._at(self.gradients_by_depth(params, xs), depth)
 
-    def _at(self, by_depth: Array, depth: Any) -> Array:
+    def _at(self, by_depth: Array, depth: Whole | None) -> Array:
         if depth is None:
             return by_depth[-1]
         exists = (depth >= 1) & (depth <= self.depth) & (depth % 1 == 0)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,10 @@ import numpy as np
 from ..errors import LosslandError
 
 PyTree = Any
+# An array on a device or on the host, and a number that may be traced.
+Tensor = jax.Array | np.ndarray
+Scalar = float | jax.Array
+Whole = int | jax.Array
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Leaf:
 
     value: Any
     names: tuple[str, ...]
-    owners: tuple[Any, ...]
+    owners: tuple[PyTree, ...]
 
     @property
     def path(self) -> str:
@@ -44,11 +48,11 @@ class Leaf:
         return fnmatchcase(self.path, pattern) or fnmatchcase(self.path, f"{pattern}/*")
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic)
 
 
-def derives_from(value: Any, package: str, *names: str) -> bool:
+def derives_from(value: object, package: str, *names: str) -> bool:
     """isinstance, without importing the package."""
     return any(kind.__module__.split(".")[0] == package and kind.__name__ in names for kind in type(value).__mro__)
 
@@ -58,7 +62,7 @@ def leaves(tree: PyTree) -> list[Leaf]:
     return list(_walk(tree, (), ()))
 
 
-def _walk(node: Any, names: tuple[str, ...], owners: tuple[Any, ...]) -> Iterator[Leaf]:
+def _walk(node: PyTree, names: tuple[str, ...], owners: tuple[PyTree, ...]) -> Iterator[Leaf]:
     children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     # Flax wraps an array in a box with one field, whose name would hide the parameter's.
     is_box = derives_from(node, "flax", "Variable", "AxisMetadata")
@@ -80,12 +84,12 @@ def select(found: Sequence[Leaf], patterns: str | Sequence[str]) -> list[bool]:
     return [any(leaf.matches(pattern) for pattern in patterns) for leaf in found]
 
 
-def is_sharded(value: Any) -> bool:
+def is_sharded(value: object) -> TypeGuard[jax.Array]:
     """Whether this is an array that lies on several devices."""
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and value.sharding.num_devices > 1
 
 
-def laid_out_like(value: Any, like: Any) -> Any:
+def laid_out_like(value: Tensor, like: Tensor) -> Tensor:
     """`value`, sharded as `like` is, if that is."""
     return jax.device_put(value, like.sharding) if is_sharded(like) else value
 
@@ -101,13 +105,13 @@ def widen(value: Any) -> Any:
     return value.astype(np.float32) if narrow else value
 
 
-def split(tree: PyTree) -> tuple[list[Any], Callable[[Sequence[Any]], PyTree]]:
+def split(tree: PyTree) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], PyTree]]:
     """The leaves that jit can take, widened, and the function that rebuilds a tree around such leaves."""
     found, structure = leaves(tree), jax.tree.structure(tree)
     slots = [index for index, leaf in enumerate(found) if is_numeric(leaf)]
     others = [None if is_numeric(leaf) else leaf.value for leaf in found]
 
-    def rebuild(arrays: Sequence[Any]) -> PyTree:
+    def rebuild(arrays: Sequence[Tensor]) -> PyTree:
         values = list(others)
         for index, array in zip(slots, arrays, strict=True):
             values[index] = array
@@ -116,7 +120,7 @@ def split(tree: PyTree) -> tuple[list[Any], Callable[[Sequence[Any]], PyTree]]:
     return [_as_array(found[index].value) for index in slots], rebuild
 
 
-def _as_array(value: Any) -> Any:
+def _as_array(value: Tensor | float) -> Tensor:
     return widen(value if is_array(value) else np.asarray(value))
 
 

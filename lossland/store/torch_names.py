@@ -1,7 +1,6 @@
 """Our conv nets under the names and layouts of PyTorch's CIFAR ResNets, as Li et al. wrote them."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from ..errors import LosslandError
 from ..nets import ConvNet, Net
 from ..params import trees
+from ..params.trees import PyTree
 
 _TO_OURS = {4: (2, 3, 1, 0), 2: (1, 0), 1: (0,)}
 _TO_TORCH = {4: (3, 2, 0, 1), 2: (1, 0), 1: (0,)}
@@ -50,7 +50,7 @@ def statistic_names(net: Net) -> dict[str, str]:
     }
 
 
-def from_torch(tensors: Mapping[str, np.ndarray], names: Mapping[str, str], like: Any) -> Any:
+def from_torch(tensors: Mapping[str, np.ndarray], names: Mapping[str, str], like: PyTree) -> PyTree:
     """A tree shaped like `like`, from PyTorch tensors. An error names the first tensor that does not fit."""
     shapes = {leaf.path: leaf.shape for leaf in trees.leaves(like)}
     values = {}
@@ -65,14 +65,14 @@ def from_torch(tensors: Mapping[str, np.ndarray], names: Mapping[str, str], like
     return jax.tree.unflatten(jax.tree.structure(like), [values[path] for path in shapes])
 
 
-def to_torch(tree: Any, names: Mapping[str, str]) -> dict[str, np.ndarray]:
+def to_torch(tree: PyTree, names: Mapping[str, str]) -> dict[str, np.ndarray]:
     values = {leaf.path: np.asarray(leaf.value) for leaf in trees.leaves(tree)}
     return {
         name: np.ascontiguousarray(values[path].transpose(_TO_TORCH[values[path].ndim])) for name, path in names.items()
     }
 
 
-def from_state_dict(net: Net, tensors: Mapping[str, np.ndarray]) -> tuple[Any, Any]:
+def from_state_dict(net: Net, tensors: Mapping[str, np.ndarray]) -> tuple[PyTree, PyTree]:
     """Parameters and running statistics, from a state dict that must hold those and nothing else."""
     params, state = jax.eval_shape(net.init, jax.random.key(0))
     parameters, statistics = parameter_names(net), statistic_names(net)

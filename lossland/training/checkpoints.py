@@ -14,7 +14,7 @@ import safetensors.numpy
 from ..errors import FilePath, LosslandError, reading
 from ..nets import catalogue
 from ..params import trees
-from ..params.trees import PyTree
+from ..params.trees import PyTree, Tensor
 from ..store import torch_files, torch_names
 from ..store.files import write_atomically
 from ..store.limits import check_claim
@@ -40,10 +40,10 @@ class Checkpoint:
     loss: Objective
     params: PyTree
     state: PyTree = None
-    losses: Any = field(default_factory=lambda: np.zeros(0, np.float32))
+    losses: Tensor = field(default_factory=lambda: np.zeros(0, np.float32))
     snapshots: Sequence[Snapshot] = ()
     training: dict[str, Any] = field(default_factory=dict)
-    optimiser: Sequence[Any] = ()
+    optimiser: Sequence[Tensor] = ()
 
     @property
     def net(self) -> Any:

@@ -5,7 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from ..errors import FilePath, LosslandError, LosslandWarning, check_at_least
 from ..nets import DeepMLP
 from ..nets.catalogue import describe
 from ..params import trees
+from ..params.trees import Tensor, Whole
 from ..progress import progress_bar
 from ..store.journal import Form, open_journal
 from ..store.results import as_json
@@ -37,11 +38,11 @@ _MOST_STEPS_PER_CALL = 256
 
 def train(
     loss: Objective,
-    data: tuple[Any, Any],
+    data: tuple[Tensor, Tensor],
     recipe: Recipe,
     key: Array,
     *,
-    depth: Any = None,
+    depth: Whole | None = None,
     snapshots: int = 0,
     out: FilePath | None = None,
     overwrite: bool = False,

@@ -1,7 +1,7 @@
 """The loss of one of our nets on labelled data, with the preprocessing that it was trained under."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self, get_args
+from typing import Literal, Self, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import Array
 
 from ..errors import LosslandError, check_choice
 from ..nets import MLP, Net
-from ..params.trees import PyTree
+from ..params.trees import PyTree, Tensor
 
 LossName = Literal["cross_entropy", "squared_error"]
 _EXAMPLES_FOR_STATISTICS = 10_000
@@ -46,20 +46,20 @@ class Objective:
         std = sample.std(0)
         return replace(self, mean=tuple(sample.mean(0)), std=tuple(np.where(np.ptp(sample, axis=0), std, 1)))
 
-    def prepare(self, x: Any) -> Array:
+    def prepare(self, x: Tensor) -> Array:
         """What the net sees."""
         x = jnp.asarray(x, float)
         mean, std = (jax.lax.broadcast_to_rank(jnp.array(values), x.ndim) for values in (self.mean, self.std))
         return (x - mean) / std
 
-    def __call__(self, params: PyTree, batch: tuple[Any, Any], state: PyTree = None) -> dict[str, Array]:
+    def __call__(self, params: PyTree, batch: tuple[Tensor, Tensor], state: PyTree = None) -> dict[str, Array]:
         return self.score(self.net.apply(params, self.prepare(batch[0]), state), batch[1])
 
-    def calibrate(self, params: PyTree, batch: tuple[Any, Any]) -> PyTree:
+    def calibrate(self, params: PyTree, batch: tuple[Tensor, Tensor]) -> PyTree:
         """The running statistics that this batch has under these parameters."""
         return None if isinstance(self.net, MLP) else self.net.calibrate(params, self.prepare(batch[0]))
 
-    def score(self, outputs: Array, y: Any) -> dict[str, Array]:
+    def score(self, outputs: Array, y: Tensor) -> dict[str, Array]:
         """Each example's loss and, for class labels, whether it is classified rightly."""
         y, classes = jnp.asarray(y), outputs.shape[-1]
         labelled = jnp.issubdtype(y.dtype, jnp.integer) and y.ndim == 1

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from ..errors import LosslandError, check_at_least, check_choice
+from ..params.trees import Scalar, Whole
 
 Optimiser = Literal["sgd", "adam"]
 Schedule = Literal["cosine", "step", "constant"]
@@ -27,10 +28,10 @@ class Recipe:
 
     steps: int = 1500
     batch_size: int = 128
-    learning_rate: Any = 0.1
+    learning_rate: Scalar = 0.1
     optimiser: Optimiser = "sgd"
     momentum: float = 0.9
-    weight_decay: Any = 5e-4
+    weight_decay: Scalar = 5e-4
     schedule: Schedule = "cosine"
     warmup: float = 0.0
     clip: float | None = 1.0
@@ -45,7 +46,7 @@ class Recipe:
         if self.clip is not None and not self.clip > 0:
             raise LosslandError(f"clip must be positive, or None; got {self.clip}")
 
-    def rate(self, step: Any) -> Array:
+    def rate(self, step: Whole) -> Array:
         """The learning rate at a step."""
         done = jnp.asarray(step) / self.steps
         shapes = {

@@ -1,19 +1,18 @@
 """One step of training, and many of them in a compiled call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.typing import ArrayLike
 
 from ..engine.feed import Block
 from ..engine.loops import fold
 from ..nets import MLP
-from ..params.trees import PyTree
+from ..params.trees import PyTree, Whole
 from .objective import Objective
 from .recipes import Recipe, crop_and_flip
 
@@ -36,7 +35,7 @@ def start(loss: Objective, recipe: Recipe, key: Array) -> Trainee:
 
 
 def step(
-    loss: Objective, recipe: Recipe, trainee: Trainee, batch: Any, key: Array, number: ArrayLike
+    loss: Objective, recipe: Recipe, trainee: Trainee, batch: Sequence[Array], key: Array, number: Whole
 ) -> tuple[Trainee, Array]:
     """The trainee after this batch, and its loss on the batch before."""
     x, y = batch
@@ -62,11 +61,11 @@ compiled_step = jax.jit(step, static_argnums=(0, 1))
 
 
 def steps(
-    loss: Objective, recipe: Recipe, trainee: Trainee, block: Block, key: Array, first: ArrayLike
+    loss: Objective, recipe: Recipe, trainee: Trainee, block: Block, key: Array, first: Whole
 ) -> tuple[Trainee, Array]:
     """A step for each of the block's batches, numbered from `first`, and their losses."""
 
-    def one(index: ArrayLike, carry: tuple[Trainee, Array]) -> tuple[Trainee, Array]:
+    def one(index: Whole, carry: tuple[Trainee, Array]) -> tuple[Trainee, Array]:
         trainee, losses = carry
         trainee, value = compiled_step(loss, recipe, trainee, block.batch(index), key, first + index)
         return trainee, losses.at[index].set(value.astype(losses.dtype))
