@@ -32,7 +32,7 @@ class Traced:
     def __init__(self, function: Callable[..., PyTree], *arguments: PyTree) -> None:
         # A new object, or JAX would answer from its cache and miss a changed global.
         self.program, self.outputs = jax.make_jaxpr(partial(function), return_shape=True)(*arguments)
-        self.constants = list(self.program.consts)
+        self.constants, self._function = list(self.program.consts), function
 
     @cached_property
     def identity(self) -> Identity:
@@ -48,6 +48,10 @@ class Traced:
         return trees.digest([text, programs.constants(self.program)])
 
     def __call__(self, constants: Sequence[Tensor], *arguments: PyTree) -> PyTree:
+        """The function, inside another trace."""
+        if not self.identity.transformable:
+            # A user's derivative rule may close over values of the trace that made it, so it is made again.
+            return self._function(*arguments)
         return jax.tree.unflatten(jax.tree.structure(self.outputs), self.flat(constants, jax.tree.leaves(arguments)))
 
 

@@ -19,7 +19,11 @@ from .programs import Program
 
 # These hold Python functions that only a derivative or vmap calls.
 _WITH_RULES = ("custom_jvp", "custom_vjp", "custom_vmap", "remat")
-_FIXED_SOURCES = (str(Path(jax.__file__).parent / "_src"), str(Path(__file__).parents[1] / "nets"))
+_JAX = Path(jax.__file__).parent / "_src"
+# Where functions have rules that read no global and call no user's function. Not all of JAX's do: see custom_root.
+_FIXED_SOURCES = tuple(
+    str(path) for path in (_JAX / "nn", _JAX / "numpy", _JAX / "lax/other.py", Path(__file__).parents[1] / "nets")
+)
 
 
 class Identity(NamedTuple):
@@ -95,22 +99,27 @@ def _is_function(value: object) -> bool:
 
 
 def _has_users_rule(equation: JaxprEqn) -> bool:
-    """Whether a derivative would call Python that may have changed. JAX's rules and ours read no global."""
+    """Whether a derivative or vmap would call Python that may have changed."""
     name = equation.primitive.name
-    if not name.startswith("custom_"):
-        return False
     if not name.startswith("custom_jvp"):
-        return name.startswith(_WITH_RULES)
-    source = _source(equation.params.get("jvp_jaxpr_fun"))
-    if "custom_derivatives" in source:
+        return name.startswith(("custom_vjp", "custom_vmap"))
+    body = equation.params["call_jaxpr"]
+    function, rule = _source(body), _source(equation.params.get("jvp_jaxpr_fun"))
+    if not function.place.startswith(_FIXED_SOURCES):
+        return True
+    if "custom_derivatives" in rule.place:
         # `defjvps` hides whose rule it is. JAX's ReLU is written so, and is too common to give up on.
-        body = equation.params["call_jaxpr"]
-        is_relu = _source(body).startswith(f"relu at {_FIXED_SOURCES[0]}")
-        return not is_relu or "custom_jvp_call" in programs.primitives(body)
-    return not source.partition(" at ")[2].startswith(_FIXED_SOURCES)
+        return function.name != "relu" or "custom_jvp_call" in programs.primitives(body)
+    return not rule.place.startswith(_FIXED_SOURCES)
 
 
-def _source(function: object) -> str:
-    """ "NAME at FILE:LINE", or nothing if this JAX does not say."""
+class _Source(NamedTuple):
+    name: str
+    place: str
+
+
+def _source(function: object) -> _Source:
+    """Both are empty if this JAX does not say."""
     described = getattr(getattr(function, "jaxpr", function), "debug_info", None)
-    return getattr(described, "func_src_info", "")
+    name, _, place = getattr(described, "func_src_info", "").partition(" at ")
+    return _Source(name, place)

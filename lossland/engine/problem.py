@@ -71,7 +71,8 @@ class Problem:
 
     def loss_digest(self, batch_size: int) -> tuple[str, str]:
         """A label, and a hash of the loss that can be compared with others of the same label."""
-        batch_size, weights = min(batch_size, self.feed.indexable), self.weights[self.workers.home]
+        batch_size = self.data.size if self._one_batch else min(batch_size, self.feed.indexable)
+        weights = self.weights[self.workers.home]
         shapes = shapes_of(self.feed.head, batch_size)
         layouts = [str(array.sharding) for array in weights] if self.workers.on_mesh else []
         setting = [[version(name) for name in ("lossland", "jax", "jaxlib")], jax.default_backend(), layouts, shapes]

@@ -88,13 +88,15 @@ def check_same_loss(journal: Journal[xr.Dataset], problem: Problem, probe: Array
     digests = json.loads(attributes.get("loss_digests", "{}"))
     label, digest = problem.loss_digest(PROBED_EXAMPLES)
     stored_probe = json.loads(attributes.setdefault("probe", results.as_json(probe)))
-    if digests.setdefault(label, digest) != digest or not problem.contract.agree(stored_probe, probe, scale=0):
+    if not problem.contract.agree(stored_probe, probe, scale=0):
         raise changed_loss(journal)
+    if digests.setdefault(label, digest) != digest:
+        raise changed_loss(journal, ", or the order of its operations, which a loop over a set changes: sort it")
     attributes["loss_digests"] = results.as_json(digests)
 
 
-def changed_loss(journal: Journal[xr.Dataset]) -> LosslandError:
-    return refusal(journal.path or "", "changed: the loss function")
+def changed_loss(journal: Journal[xr.Dataset], or_else: str = "") -> LosslandError:
+    return refusal(journal.path or "", f"changed: the loss function{or_else}")
 
 
 @contextmanager

@@ -87,3 +87,11 @@ def test_an_interrupted_spectrum_resumes(stop_at, key, tmp_path, monkeypatch):
             ll.spectrum(*problem, **(options | change))
     with pytest.raises(ll.LosslandError, match="changed: the loss function"):
         ll.spectrum(*planted(1.01 * rising), **options)
+
+
+def test_a_loss_that_needs_all_its_data_in_one_batch_can_be_saved(key, rng, tmp_path):
+    mixing, x = rng.normal(size=(40, 40)), rng.normal(size=(40, 3))
+    options = {"key": key, "batch_size": 40, "out": tmp_path / "h.nc"}
+    found = ll.spectrum(lambda w, x: jnp.mean((mixing @ (x[jnp.argsort(x[:, 0])] @ w)) ** 2), np.ones(3), x, **options)
+    features = mixing @ x[np.argsort(x[:, 0])]
+    np.testing.assert_allclose(found["smallest"], np.linalg.eigvalsh(features.T @ features / 20), rtol=1e-4)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import weakref
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -90,6 +91,35 @@ def test_changes_that_only_a_derivative_shows_are_seen():
         by_vjp.defvjp(lambda x: (jnp.sin(x), x), lambda x, g, slope=slope: (slope * x * g,))
         for rule in (by_jvp, by_jvps, by_vjp):
             assert curvature(lambda w, _, rule=rule: rule(w).sum()) == pytest.approx(slope)
+
+
+def test_jaxs_own_rules_may_hold_a_users_function():
+    for slope in (1.0, 3.0):
+        step = jax.custom_jvp(jnp.sign)
+        step.defjvp(partial(jax.jvp, lambda x, slope=slope: slope * x**2 / 2))
+        assert curvature(lambda w, _, step=step: step(w).sum()) == pytest.approx(slope)
+
+        def root(w, _, slope=slope):
+            return jax.lax.custom_root(lambda x: x - w[0] ** 2, 0.0, lambda *_: w[0] ** 2, lambda _, y: slope * y)
+
+        assert curvature(root) == pytest.approx(2 * slope)
+
+
+def test_a_derivative_rule_may_close_over_the_batch():
+    def loss(w, y):
+        square = jax.custom_vjp(lambda z: (z - y) ** 2)
+        square.defvjp(lambda z: ((z - y) ** 2, z), lambda z, g: (2 * (z - y) * g,))
+        return square(w[0] * y)
+
+    y = np.arange(5.0)
+    assert ll.spectrum(loss, np.ones(1), y, **TOP)["largest"].item() == pytest.approx(2 * np.mean(y**2))
+
+
+def test_our_nets_are_known_by_their_forward_pass_alone(key):
+    loss = ll.Objective(ll.nets.ConvNet(1, 2, 8, 2))
+    params, state = jax.eval_shape(loss.net.init, key)
+    traced = compiling.Traced(loss, params, (np.ones((2, 4, 4, 1)), np.zeros(2, int)), state)
+    assert traced.identity.transformable
 
 
 def test_a_callback_is_never_that_of_an_earlier_call():
