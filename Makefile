@@ -11,12 +11,8 @@ PEERS := pyhessian curvlinops-for-pytorch backpack-for-pytorch einconv einops li
 demo: $(VENV)/.installed
 	$(BIN)/lossland run quickstart
 
-# Most of the tests' time is compiling tiny programs. `test-slow` runs with XLA's usual optimisations.
-QUICK_XLA := --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true \
-	--xla_cpu_parallel_codegen_split_count=1
-
 test: $(VENV)/.installed-test
-	XLA_FLAGS="$(QUICK_XLA) $$XLA_FLAGS" $(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 -m slow

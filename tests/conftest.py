@@ -18,6 +18,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """`make test` takes the flags under which XLA compiles fastest. Newer releases have dropped the second."""
+    if config.option.markexpr == "not slow":
+        flags = ["--xla_cpu_parallel_codegen_split_count=1"]
+        if jax.__version__.startswith("0.10."):
+            flags.append("--xla_cpu_use_fusion_emitters=false")
+        os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     """Commands keep their compiled programs, which must not go into the cache of whoever runs the tests."""
@@ -32,6 +41,14 @@ def reference():
     if not folder:
         pytest.skip("set LOSSLAND_REFERENCE_DATA to the folder with Li et al.'s nets and CIFAR-10")
     return Path(folder).resolve()
+
+
+@pytest.fixture(autouse=True)
+def quick_compiling(request, monkeypatch):
+    """Most tests spend their time compiling tiny programs, so those get few of XLA's optimisations."""
+    quick = not any(request.node.get_closest_marker(name) for name in ("slow", "optimised"))
+    jax.config.update("jax_disable_most_optimizations", quick)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(quick))
 
 
 @pytest.fixture(autouse=True)

@@ -61,6 +61,7 @@ def test_examples_mix_through_batch_statistics_only_when_asked(key, rng):
         (ScalarNet(50, residual=True, norm="batch", scale=0.1), (0.873, 0.048), (0.516, 0.170)),
     ],
 )
+@pytest.mark.optimised
 def test_autocorrelations_match_an_independent_implementations_100_seeds(net, lag_1, lag_5):
     def lags(seed):
         return ll.autocorrelation(net.gradients(net.init(jax.random.key(seed))[0], GRID)[:, 0], 5)

@@ -17,6 +17,7 @@ def expected(reference, name):
     return json.loads((reference / "li2018/expected.json").read_text())[name]
 
 
+@pytest.mark.optimised
 @NETS
 def test_their_surface_at_a_few_points(cli, reference, name, expected):
     directions = ("--directions", reference / f"li2018/{name}_directions.h5")

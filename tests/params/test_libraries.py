@@ -165,7 +165,9 @@ def test_a_matrix_in_a_users_own_equinox_module_is_not_guessed(key):
         ll.random_directions(key, Own(jnp.ones((2, 3))))
 
 
-@pytest.mark.parametrize("name", ["linen_cnn", "nnx_transformer", "equinox_mlp"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("linen_cnn", marks=pytest.mark.optimised), "nnx_transformer", "equinox_mlp"]
+)
 def test_the_examples_run_and_sit_in_a_minimum(name, cli, request):
     if "nnx" in name:
         request.getfixturevalue("nnx")
