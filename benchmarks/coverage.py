@@ -71,10 +71,10 @@ def _coverage(losses: Losses, reach: int, copies: int) -> str:
     middle, size = slice(25 - reach, 26 + reach), len(cifar()[1])
     grid, numbers = Grid(AXIS[middle], AXIS[middle]), np.arange(GRID.size).reshape(GRID.shape)[middle, middle].ravel()
     checked = np.flatnonzero(np.isin(numbers, spiral())).tolist()
-    exact = {point: losses(numbers[point], np.arange(size)).mean(dtype=float) for point in checked}
+    exact = {point: losses(int(numbers[point]), np.arange(size)).mean(dtype=float) for point in checked}
     errors = []
     for seed in range(SEEDS):
-        found = replayed(_sampler(grid, copies, seed), lambda at, rows: losses(numbers[at], rows % size), checked)
+        found = replayed(_sampler(grid, copies, seed), lambda at, rows: losses(int(numbers[at]), rows % size), checked)
         sampled = [point for point in checked if found[point].stderr[0]]
         errors += [abs(found[point].mean[0] - exact[point]) / found[point].stderr[0] for point in sampled]
     ratios = np.array(errors)

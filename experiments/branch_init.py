@@ -46,7 +46,7 @@ def run(config: Config) -> xr.Dataset:
             ll.nets.activity(loss.net, params, loss.prepare(x[:256]))["branch_to_shortcut"].mean()
             for params in (loss.net.init(key)[0], trained.params)
         )
-        curve = trained.losses[: 20 * window].reshape(20, -1).mean(1)
+        curve = jnp.asarray(trained.losses)[: 20 * window].reshape(20, -1).mean(1)
         return {"before": before, "after": after, "curve": curve, "error": scores(trained, data)[1]}
 
     axes: Any = {"init": INITS, "task": range(len(TASKS)), "seed": config.seed_list}

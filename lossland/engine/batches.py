@@ -30,9 +30,13 @@ def take(batch: PyTree, index: slice | np.ndarray) -> PyTree:
 
 
 def shapes_of(batch: PyTree, examples: int) -> BatchShapes:
-    """What `take` would give for this many examples."""
+    """What a compiled program sees of this many examples."""
     arrays = jax.tree.leaves(batch)
-    return tuple(jax.ShapeDtypeStruct((examples, *a.shape[1:]), trees.widened(a.dtype)) for a in arrays)
+    return tuple(jax.ShapeDtypeStruct((examples, *a.shape[1:]), _computed_as(a.dtype)) for a in arrays)
+
+
+def _computed_as(dtype: np.dtype) -> Any:
+    return jax.dtypes.canonicalize_dtype(trees.widened(dtype), allow_extended_dtype=True)
 
 
 def _on_host(array: Any, copy: bool | None = None) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from ..params import trees
 from ..params.trees import PyTree, Tensor, Whole
 from . import memory
-from .batches import Batches, BatchShapes, length, take
+from .batches import Batches, BatchShapes, length, shapes_of, take
 from .schedule import Schedule
 from .workers import Lane
 
@@ -43,8 +43,7 @@ class Block(NamedTuple):
         return self.capacity, self.batch_size, *((array.shape, array.dtype) for array in self.arrays)
 
     def batch_shapes(self) -> BatchShapes:
-        leading = 2 if self.rows is None else 1
-        return tuple(jax.ShapeDtypeStruct((self.batch_size, *a.shape[leading:]), a.dtype) for a in self.arrays)
+        return shapes_of([array[0] for array in self.arrays] if self.rows is None else self.arrays, self.batch_size)
 
     def batch(self, index: Whole) -> list[jax.Array]:
         """Inside a compiled program, one batch's arrays."""

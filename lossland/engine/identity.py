@@ -21,8 +21,9 @@ from .programs import Program
 _WITH_RULES = ("custom_jvp", "custom_vjp", "custom_vmap", "remat")
 _JAX = Path(jax.__file__).parent / "_src"
 # Where functions have rules that read no global and call no user's function. Not all of JAX's do: see custom_root.
-_FIXED_SOURCES = tuple(
-    str(path) for path in (_JAX / "nn", _JAX / "numpy", _JAX / "lax/other.py", Path(__file__).parents[1] / "nets")
+_FIXED_SOURCES = (
+    *(str(_JAX / part) for part in ("nn", "numpy", "lax/other.py", "ops/special.py")),
+    str(Path(__file__).parents[1] / "nets"),
 )
 
 

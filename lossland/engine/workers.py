@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Literal, Self, TypeVar, get_args
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 from threadpoolctl import ThreadpoolController
 
 from ..errors import LosslandError, check_choice
@@ -43,7 +43,7 @@ def lanes_of(devices: Sequence[Device] | None, mesh: Mesh | None = None) -> list
     if devices is not None and not devices:
         raise LosslandError("devices is empty")
     if mesh is None:
-        return [SingleDeviceSharding(device) for device in devices or jax.local_devices()]
+        return [make_single_device_sharding(device) for device in devices or jax.local_devices()]
     if devices is not None and set(devices) != set(mesh.devices.flat):
         raise LosslandError("a sharded model runs on the devices of its mesh; leave devices out")
     return [NamedSharding(mesh, PartitionSpec())]

@@ -35,7 +35,7 @@ class Grid:
 
     def position(self, point: int | np.ndarray) -> np.ndarray:
         """(x,) or (x, y), on the last axis."""
-        indices = np.unravel_index(point, self.shape)
+        indices = np.unravel_index(np.asarray(point), self.shape)
         along_dims = [values[index] for values, index in zip(self.coords.values(), indices, strict=True)]
         return np.stack(along_dims[::-1], axis=-1)
 

@@ -102,8 +102,9 @@ def train(
                 advance(len(run.losses) - len(journal.work.losses))
                 journal.record(run)
     run = journal.work
-    if not np.isfinite(run.losses).all():
-        step = np.isfinite(run.losses).argmin()
+    finite = np.isfinite(np.asarray(run.losses))
+    if not finite.all():
+        step = finite.argmin()
         warnings.warn(f"training diverged: the loss is not finite at step {step}", LosslandWarning, stacklevel=2)
     return run
 
