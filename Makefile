@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 # Installed without their own requirements, which would replace that PyTorch.
 PEERS := pyhessian curvlinops-for-pytorch backpack-for-pytorch einconv einops linear_operator tqdm unfoldNd
 
-.PHONY: demo test test-slow lint figures figures-li2018 bench torch
+.PHONY: demo test test-slow test-oldest lint figures figures-li2018 bench torch
 
 demo: $(VENV)/.installed
 	$(BIN)/lossland run quickstart
@@ -16,6 +16,12 @@ test: $(VENV)/.installed-test
 
 test-slow: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 -m slow
+
+# Every smoke preset on the oldest releases that pyproject.toml allows. Give it a VENV of its own.
+test-oldest: | $(BIN)/python
+	sed -n 's/^    "\([a-z0-9-]*\)\(\[.*\]\)\{0,1\}>=\(.*\)",$$/\1==\3/p' pyproject.toml > $(VENV)/oldest.txt
+	$(BIN)/pip install --quiet --constraint $(VENV)/oldest.txt --editable . hypothesis pytest
+	$(BIN)/pytest tests/test_experiments.py::test_run_all_smoke tests/data tests/plot/test_plots.py
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -46,7 +46,7 @@ def _losses_of(name: str) -> Iterator[Losses]:
     directions = ll.load_directions(reference() / f"li2018/{name}_directions.h5", net.net)
     known = {int(file.stem): np.load(file) for file in folder.glob("*.npy")}
     with open_problem(Model(net.loss, net.params, net.state), data, STEP) as problem:
-        mover = Mover(problem, slice_through(net.params, directions, net.state, 2).chart, GRID)
+        mover = Mover(problem, slice_through(problem, directions, net.state, 2, None).chart, GRID)
 
         def losses(point: int, examples: np.ndarray) -> np.ndarray:
             def compute(part: np.ndarray, lane: Lane) -> None:

@@ -65,8 +65,7 @@ class Study:
             files = [self.checkpoints / f"{name}{suffix}" for suffix in (".safetensors", ".t7")]
             path = next(filter(Path.exists, files), files[0])
         trained = ll.load_checkpoint(path, model=name, **LI_PREPROCESSING)
-        trained.loss.check_targets(self.load_cifar().train[1])
-        trained.loss.check_inputs(self.load_cifar().train[0])
+        trained.check_data(self.load_cifar().train)
         return trained
 
 

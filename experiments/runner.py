@@ -5,10 +5,12 @@ import importlib
 import json
 import math
 import sys
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import jax
 import xarray as xr
 from matplotlib import pyplot
 from matplotlib.figure import Figure
@@ -35,23 +37,27 @@ def configure(name: str, preset: str, **options: Any) -> Any:
 
 def run(name: str, config: Any, out: Path) -> None:
     """Write out/NAME.{nc,json,png,pdf}, and print the claims."""
-    module, stem = module_of(name), out / name
-    out.mkdir(parents=True, exist_ok=True)
+    module, stem = module_of(name), out.expanduser() / name
+    stem.parent.mkdir(parents=True, exist_ok=True)
     stored = ll.check_writable(stem.with_suffix(".nc"))
-    taken = [file for suffix in (".nc", ".json", ".png", ".pdf") if (file := stem.with_suffix(suffix)).exists()]
+    outputs = {suffix: ll.Output(stem.with_suffix(suffix)) for suffix in (".nc", ".json", ".png", ".pdf")}
+    taken = [file for suffix in outputs if (file := stem.with_suffix(suffix)).exists()]
     if taken and not (stored.exists() and ll.load(stored).attrs.get("experiment") == name):
         raise ll.LosslandError(f"{taken[0]} is not from a run of {name}; move it, or choose another --out")
-    result = module.run(config)
+    # Instruments set this themselves, but an experiment also calls its nets directly.
+    with jax.default_matmul_precision("highest"):
+        result = module.run(config)
     # A folder says where one user keeps a file, which a shared result should not.
     settings = {k: v.name if isinstance(v, Path) else v for k, v in dataclasses.asdict(config).items()}
     result.attrs = ll.provenance("experiment", settings, "highest") | {"experiment": name}
-    ll.save(result, stored)
+    outputs[".nc"].write(partial(ll.save, result))
     claims = module.claims(result)
     rows = [{k: _json_number(v) for k, v in claim._asdict().items()} for claim in claims]
-    ll.write_atomically(stem.with_suffix(".json"), f"{json.dumps(rows, indent=1, ensure_ascii=False)}\n".encode())
+    text = f"{json.dumps(rows, indent=1, ensure_ascii=False)}\n"
+    outputs[".json"].write(partial(ll.write_atomically, content=text.encode()))
     figure = draw(result)
-    ll.plot.save(figure, stem.with_suffix(".png"), dpi=130)
-    ll.plot.save(figure, stem.with_suffix(".pdf"))
+    outputs[".png"].write(partial(ll.plot.save, figure, dpi=130))
+    outputs[".pdf"].write(partial(ll.plot.save, figure))
     pyplot.close(figure)
     table = Table("claim", "value", "stderr", "expected", "holds", title=QUESTIONS[name])
     for claim, value, stderr, expected, holds in claims:

@@ -58,6 +58,23 @@ def close_figures():
 
 
 @pytest.fixture
+def broadcasting():
+    """Users' code may broadcast between ranks, though ours does not."""
+    jax.config.update("jax_numpy_rank_promotion", "allow")
+    yield
+    jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture
+def nnx():
+    try:
+        from flax import nnx
+    except (ImportError, AttributeError) as error:
+        pytest.skip(f"this Flax's NNX does not import with this JAX: {error}")
+    return nnx
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 

@@ -4,6 +4,8 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import tyro
@@ -31,6 +33,17 @@ def _one_line(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"lossland: warning: {message}", file=sys.stderr)
 
 
+def _with_home_expanded(command: Any) -> Any:
+    """A shell leaves the tilde of --out=~/file as it is."""
+
+    def expanded(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(expanded, value))
+        return Path(os.path.expanduser(value)) if isinstance(value, Path) else value
+
+    return replace(command, **{name: expanded(value) for name, value in vars(command).items()})
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("MPLBACKEND", "agg")
     command = tyro.extras.subcommand_cli_from_dict(
@@ -40,6 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         args=arguments,
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
     )
+    command = _with_home_expanded(command)
     if isinstance(command, Run | Train | Surface | Spectrum):
         keep_compiled_programs()
     try:

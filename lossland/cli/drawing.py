@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +10,9 @@ from typing import Any, Literal
 import tyro
 
 from ..errors import LosslandError, LosslandWarning
-from ..store.files import check_new, check_writable
+from ..store.files import Output, check_new, check_writable
+
+_IMAGES = (".png", ".pdf", ".svg")
 
 
 @dataclass
@@ -21,8 +24,8 @@ class Plot:
     out: Path | None = None
     """.png (the default), .pdf, .svg, .html, .gif (of a path), .vtp (ParaView) or .h5 (Li et al.'s code)."""
     view: Literal["both", "surface", "contour"] = "both"
-    variable: str = "loss"
-    """Such as accuracy, loss_stderr or examples."""
+    variable: str | None = None
+    """Such as accuracy, loss_stderr or examples. By default the loss or, in a file of eigenvalues, their ratio."""
     titles: tuple[str, ...] = ()
     """One a file; by default their names."""
     scale: Literal["auto", "log", "linear"] = "auto"
@@ -39,14 +42,19 @@ class Plot:
         if not self.files:
             raise LosslandError("name one or more result files to plot")
         results = dict(zip(self._titles(), map(ll.load, self.files), strict=True))
-        suffixes = (".png", ".pdf", ".svg", ".html", ".vtp", ".h5", ".gif")
-        out = check_writable(self.out or self.files[0].with_suffix(".png"), *suffixes)
+        out = check_writable(self.out or self.files[0].with_suffix(".png"), *_IMAGES, ".html", ".vtp", ".h5", ".gif")
         if out.resolve() in [file.resolve() for file in self.files]:
             raise LosslandError(f"--out names the input {out}")
         check_new(out, self.overwrite)
+        Output(out).write(partial(self._write, results))
+        print(f"wrote {out}")
+
+    def _write(self, results: dict[str, Any], out: Path) -> None:
+        import lossland as ll
+
         first, suffix = next(iter(results.values())), out.suffix.lower()
         if any(result.attrs.get("kind") in ("experiment", "spectrum", "sweep") for result in results.values()):
-            if len(results) > 1 or suffix not in suffixes[:3]:
+            if len(results) > 1 or suffix not in _IMAGES:
                 raise LosslandError("only surfaces can be compared or exported; draw this one alone, as an image")
             ll.plot.save(self._whole_figure(first), out)
         elif suffix in (".vtp", ".h5"):
@@ -59,7 +67,6 @@ class Plot:
             ll.plot.animate(first, out)
         else:
             self._draw_surfaces(results, out)
-        print(f"wrote {out}")
 
     def _titles(self) -> list[str]:
         stems = [file.stem for file in self.files]
@@ -80,14 +87,17 @@ class Plot:
     def _draw_surfaces(self, results: dict[str, Any], out: Path) -> None:
         import lossland as ll
 
+        from ..plot.scales import chosen, values_of
+
         norms = {ll.settings(result).get("command", {}).get("norm") for result in results.values()} - {None}
         if len(norms) > 1:
             message = f"the axes have different units: the directions' --norm was {' and '.join(sorted(norms))}"
             warnings.warn(message, LosslandWarning, stacklevel=1)
         log = {"auto": None, "log": True, "linear": False}[self.scale]
-        scale = ll.plot.shared_scale(list(results.values()), self.variable, log=log, vmin=self.vmin, vmax=self.vmax)
-        options: dict[str, Any] = {"variable": self.variable, "scale": scale}
-        is_map = {sum(size > 1 for size in result[self.variable].shape) > 1 for result in results.values()}
+        variable = chosen(results.values(), self.variable)
+        scale = ll.plot.shared_scale(list(results.values()), variable, log=log, vmin=self.vmin, vmax=self.vmax)
+        options: dict[str, Any] = {"variable": variable, "scale": scale}
+        is_map = {sum(size > 1 for size in values_of(result, variable).shape) > 1 for result in results.values()}
         if len(is_map) > 1:
             raise LosslandError("curves and surfaces cannot share a figure; plot them apart")
         if out.suffix.lower() == ".html":

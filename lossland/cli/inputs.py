@@ -2,17 +2,18 @@
 
 import importlib
 import math
-import os
 import runpy
 import sys
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import LosslandError, LosslandWarning
 from ..store.files import check_writable
+from .jobs import join_job
 
 
 @dataclass
@@ -27,6 +28,17 @@ class Subject:
     axes: Any = None
     net: Any = None
 
+    def for_layout(self, batch_size: int | None) -> dict[str, Any]:
+        """What `random_directions` needs to read the filters from the loss."""
+        from ..engine.batches import length, on_host
+
+        data = self.data
+        if batch_size and not callable(data):
+            # The loss may take no other size of batch. Data that is not rows of examples stays whole.
+            with suppress(LosslandError):
+                data = first_examples(data, min(batch_size, length(on_host(data))))
+        return {"loss": self.loss, "data": data, "state": self.state, "axes": self.axes}
+
 
 @dataclass(kw_only=True)
 class Inputs:
@@ -35,7 +47,9 @@ class Inputs:
     checkpoint: Path | None = None
     """A lossland checkpoint, or a PyTorch ResNet's state dict."""
     data: str | None = None
-    """`digits`, an .npz, CIFAR-10's binary archive, or IDX files."""
+    """`digits`, an .npz, a CSV or TSV table, folders of images by class, CIFAR-10's binary archive, or IDX files."""
+    target: str | None = None
+    """For a table: the column to predict."""
     function: str | None = None
     """Your own model instead: FILE.py:NAME or MODULE:NAME, which returns (loss, params, data)."""
     model: str | None = None
@@ -49,6 +63,8 @@ class Inputs:
     """Use the first N examples."""
     channels: Literal["first", "last"] | None = None
     """Where the images' channel axis is, if their shape does not say."""
+    shifted_data: bool = False
+    """Accept data in other units than the checkpoint was trained in."""
     freeze: tuple[str, ...] = ()
     """Parameters to hold still, as path patterns."""
     batch_size: int | None = None
@@ -57,6 +73,8 @@ class Inputs:
     """Of matrix products. `highest` is true float32; the others allow TF32 on a GPU."""
     distributed: bool = False
     """Join the other processes of a SLURM or Open MPI job."""
+    coordinator: str | None = None
+    """With --distributed: HOST:PORT of the first process. Open MPI 5 needs it."""
     seed: int = 0
     overwrite: bool = False
     """Start afresh, replacing the file even if it could be continued."""
@@ -69,13 +87,15 @@ class Inputs:
     def subject(self) -> Subject:
         check_writable(self.out, ".nc")
         for source in (self.checkpoint, self.data):
-            if source and Path(source).resolve() == self.out.resolve():
+            if source and Path(source).expanduser().resolve() == self.out.resolve():
                 raise LosslandError(f"--out names the input {source}")
         if self.distributed:
-            _join_job()
+            join_job(self.coordinator)
+        elif self.coordinator:
+            raise LosslandError("--coordinator needs --distributed")
         if self.function is None:
             return self._from_checkpoint()
-        for flag in ("checkpoint", "data", "model", "mean", "std", "channels"):
+        for flag in ("checkpoint", "data", "target", "model", "mean", "std", "channels"):
             if getattr(self, flag) is not None:
                 raise LosslandError(f"--function gives the model and the data, so --{flag} cannot be used with it")
         if self.split != "train":
@@ -88,18 +108,17 @@ class Inputs:
         if self.checkpoint is None or self.data is None:
             raise LosslandError("give --checkpoint and --data, or --function")
         stored = ll.load_checkpoint(self.checkpoint, model=self.model, mean=self.mean, std=self.std)
-        split = getattr(ll.load_data(self.data, channels=self.channels), self.split)
-        if split is None:
+        names: dict[str, Any] = {"features": stored.loss.features, "classes": stored.loss.classes}
+        data = ll.load_data(self.data, channels=self.channels, target=self.target, **names)
+        if (split := getattr(data, self.split)) is None:
             raise LosslandError(f"{self.data} has no test split")
-        shape = tuple(stored.training.get("input_shape", split[0].shape[1:]))
-        if split[0].shape[1:] != shape:
-            raise LosslandError(f"{self.data} has examples of shape {split[0].shape[1:]}; the model takes {shape}")
-        stored.loss.check_targets(split[1])
-        stored.loss.check_inputs(split[0])
+        if data.classes and not stored.loss.classes:
+            _check_class_order(data.classes, stored.net.outputs)
+        stored.check_data(split, shifted=self.shifted_data)
         if stored.optimiser:
             message = f"{self.checkpoint} is unfinished: step {len(stored.losses)} of {stored.training['steps']}"
             warnings.warn(message, LosslandWarning, stacklevel=1)
-        x, y = first_examples(split, self.examples)
+        x, y = some_examples(data, split, self.examples)
         return Subject(stored.loss, stored.params, (x, y), stored.state, y if y.ndim == 1 else None, net=stored.net)
 
     def _from_function(self, name: str) -> Subject:
@@ -120,23 +139,13 @@ class Inputs:
         return subject
 
 
-def _join_job() -> None:
-    """The launcher is named, since JAX would otherwise go on to ask a cloud's metadata server."""
-    import jax
-
-    launchers = {"OMPI_MCA_orte_hnp_uri": "ompi", "SLURM_STEP_NODELIST": "slurm"}
-    found = [launcher for variable, launcher in launchers.items() if variable in os.environ]
-    if not found:
-        raise LosslandError("--distributed found no job to join; start the command with srun or Open MPI's mpirun")
-    jax.distributed.initialize(cluster_detection_method=found[0])
-
-
 def _call(name: str) -> Any:
     """Errors inside the user's own code keep their traceback."""
     source, _, attribute = name.rpartition(":")
     if not source:
         raise LosslandError(f"--function must be FILE.py:NAME or MODULE:NAME; got {name!r}")
     if source.endswith(".py"):
+        source = str(Path(source).expanduser())
         if not Path(source).is_file():
             raise LosslandError(f"{source}: no such file")
         sys.path.insert(0, str(Path(source).resolve().parent))
@@ -152,9 +161,30 @@ def _call(name: str) -> Any:
     return names[attribute]()
 
 
-def first_examples(data: Any, count: int | None) -> Any:
-    from ..engine.batches import length, take
+def _check_class_order(classes: tuple[str, ...], outputs: int) -> None:
+    """For a checkpoint that does not know its classes' names."""
+    if len(classes) != max(outputs, 2):
+        raise LosslandError(f"the data names {len(classes)} classes, but the model has {outputs} outputs")
+    if all(name.isdecimal() for name in classes) and list(classes) != sorted(classes, key=int):
+        raise LosslandError("the classes may be in the order of their names or of their numbers; pad them with zeros")
 
+
+def some_examples(data: Any, split: tuple[Any, Any], count: int | None) -> Any:
+    """The first ones. From a table or folders that are sorted by class, they are evenly spaced instead."""
+    import numpy as np
+
+    first, (x, y) = first_examples(split, count), split
+    if count is None or not (data.features or data.classes) or y.ndim > 1:
+        return first
+    is_sorted = np.count_nonzero(np.diff(y)) < len(np.unique(y))
+    spaced = np.arange(count) * len(y) // count
+    return (x[spaced], y[spaced]) if is_sorted else first
+
+
+def first_examples(data: Any, count: int | None) -> Any:
+    from ..engine.batches import length, on_host, take
+
+    data = data if count is None else on_host(data)
     if count is not None and not 1 <= count <= length(data):
         raise LosslandError(f"--examples must be from 1 to the data's {length(data)}; got {count}")
     return data if count is None else take(data, slice(count))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import LosslandError
-from ..store.files import check_new, check_writable
+from ..store.files import Output, check_new, check_writable
 from .inputs import Inputs, Subject, parse_range
 
 
@@ -46,6 +46,7 @@ class Surface(Inputs):
         if self.save_directions:
             path = check_writable(self.save_directions, ".h5")
             check_new(path, self.overwrite or _holds(path, directions, subject.net))
+            direction_file = Output(path)
         result = ll.surface(
             subject.loss,
             subject.params,
@@ -53,6 +54,7 @@ class Surface(Inputs):
             directions,
             **grid,
             state=subject.state,
+            axes=subject.axes,
             batch_size=self.batch_size,
             rtol=self.rtol,
             atol=self.atol,
@@ -64,7 +66,7 @@ class Surface(Inputs):
             notes=self.notes(),
         )
         if self.save_directions and jax.process_index() == 0:
-            ll.save_directions(directions, self.save_directions, subject.net)
+            direction_file.write(lambda path: ll.save_directions(directions, path, subject.net))
         loss = result["loss"]
         print(
             f"wrote {self.out}: {loss.size} points, loss {loss.min():.4g} to {loss.max():.4g}, "
@@ -82,9 +84,8 @@ class Surface(Inputs):
             parameter_names(subject.net)
         if self.directions is None:
             key = jax.random.key(self.seed)
-            return ll.random_directions(
-                key, subject.params, count, norm=self.norm, axes=subject.axes, freeze=self.freeze
-            )
+            layout = subject.for_layout(self.batch_size)
+            return ll.random_directions(key, subject.params, count, norm=self.norm, freeze=self.freeze, **layout)
         if self.freeze or self.norm != "filter":
             raise LosslandError("--directions are used as they are, so --norm and --freeze cannot be given")
         directions = ll.load_directions(self.directions, subject.net)
@@ -126,8 +127,8 @@ class Spectrum(Inputs):
 
         import lossland as ll
 
+        from ..landscape.directions import read_roles
         from ..params import trees
-        from ..params.layout import roles
 
         subject = self.subject()
         found = trees.leaves(subject.params)
@@ -135,7 +136,8 @@ class Spectrum(Inputs):
             frozen = trees.select(found, self.freeze)
             taken = [a and not b for a, b in zip(trees.select(found, self.select), frozen, strict=True)]
         else:
-            taken = [role.filter_axes is not None for role in roles(subject.params, subject.axes, self.freeze)]
+            roles = read_roles(subject.params, freeze=self.freeze, **subject.for_layout(self.batch_size))
+            taken = [role.filter_axes is not None for role in roles]
         same = ("k", "ends", "tol", "max_products", "trace_probes", "density_probes", "batch_size", "precision")
         result = ll.spectrum(
             subject.loss,

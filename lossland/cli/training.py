@@ -6,7 +6,7 @@ from typing import Literal
 
 from ..errors import LosslandError
 from ..store.files import check_writable
-from .inputs import first_examples
+from .inputs import some_examples
 from .process import reuse_freed_memory
 
 
@@ -17,9 +17,11 @@ class Train:
     model: str
     """resnet20, resnet20_noshort, resnet20_option_a, resmlp32, resmlp32_noshort (any depth), or mlp-128-64."""
     data: str
-    """`digits`, an .npz, CIFAR-10's binary archive, or IDX files."""
+    """`digits`, an .npz, a CSV or TSV table, folders of images by class, CIFAR-10's binary archive, or IDX files."""
     out: Path
     """The checkpoint to write (.safetensors)."""
+    target: str | None = None
+    """For a table: the column to predict."""
     width: int | None = None
     """Filters in a resnet's first stage (16), or units in a resmlp's layers (48)."""
     loss: Literal["cross_entropy", "squared_error"] = "cross_entropy"
@@ -58,10 +60,11 @@ class Train:
         flags = {field.name: getattr(self, field.name) for field in fields(ll.Recipe)}
         flags["clip"] = self.clip or None
         recipe = ll.Recipe(**flags)
-        data = ll.load_data(self.data, channels=self.channels)
-        splits = {"train": first_examples(data.train, self.examples)} | ({"test": data.test} if data.test else {})
+        data = ll.load_data(self.data, channels=self.channels, target=self.target)
+        splits = {"train": some_examples(data, data.train, self.examples)} | ({"test": data.test} if data.test else {})
         x, y = splits["train"]
         classes = max(2, *(int(labels.max()) + 1 for _, labels in splits.values())) if y.ndim == 1 else None
+        classes = max(2, len(data.classes)) if data.classes else classes
         # Classes that count from 1 leave one empty. More gaps suggest a quantity.
         sparse = classes and classes > 1 + len(set(data.train[1].tolist()))
         if classes and self.outputs is None and (sparse or self.loss == "squared_error"):
@@ -70,7 +73,7 @@ class Train:
                 "(give --loss squared_error --outputs 1)"
             )
         net = ll.nets.named(self.model, x.shape[1:], self.outputs or classes or y.shape[1], self.width)
-        loss = ll.Objective(net, self.loss).standardised(x)
+        loss = ll.Objective(net, self.loss, features=data.features, classes=data.classes).standardised(x)
         for _, labels in splits.values():
             loss.check_targets(labels)
         print(f"{self.model}: {net.outputs} outputs, {self.loss.replace('_', ' ')}")

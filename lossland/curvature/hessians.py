@@ -1,29 +1,24 @@
 """Products with the Hessian of a mean loss, over all the data."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ..engine import memory
 from ..engine.feed import Block
-from ..engine.loops import fold
-from ..engine.losses import BatchLoss, Weights
+from ..engine.losses import Weights
 from ..engine.placement import place
 from ..engine.problem import Problem
 from ..engine.programs import size_in_bytes, traffic
 from ..engine.workers import Lane
 from ..errors import LosslandError
 from ..params import trees
-from ..params.layout import is_statistic
-from ..params.trees import Whole
 from .lanczos import Goal, Product
-from .vectors import Space, Vector, add_to, largest_entry
+from .products import FromKept, FromScratch, Linearise, Linearised, working_mode
+from .vectors import Space, Vector, add_to, dot, largest_entry
 
 Select = str | Sequence[str] | None
 MAX_KEPT_BYTES = 2**30
@@ -39,73 +34,6 @@ class NotFinite(LosslandError):
     """The Hessian holds NaN or infinite entries."""
 
 
-class _Linearised(NamedTuple):
-    """A batch's loss, and the derivative of its loss and gradient as a linear function."""
-
-    value: Array
-    derivative: Callable[[list[Array]], tuple[Array, list[Array]]]
-
-
-@dataclass(frozen=True)
-class _Selection:
-    """The weights that are differentiated. The kernels below are compared by these fields."""
-
-    slots: tuple[int, ...]
-    space: Space
-
-    def gradient(self, loss: BatchLoss, constants: list[Array], weights: Weights, batch: list[Array]) -> Callable:
-        """The batch's loss and gradient as a function of a vector's leaves."""
-
-        def at(selected: list[Array]) -> Array:
-            changed = dict(zip(self.slots, selected, strict=True))
-            return loss.means(constants, [changed.get(slot, array) for slot, array in enumerate(weights)], batch)[0]
-
-        return jax.value_and_grad(at)
-
-    def tangents(self, vector: Vector, weights: Weights) -> list[Array]:
-        leaves = self.space.leaves(vector)
-        return [leaf.astype(weights[slot].dtype) for leaf, slot in zip(leaves, self.slots, strict=True)]
-
-    def image(self, leaves: list[Array], value: Array, share: Array) -> Vector:
-        """A loss that is not finite has no Hessian, whatever its derivatives say."""
-        factor = jnp.where(jnp.isfinite(value), share, jnp.nan).astype(self.space.dtype)
-        return [factor * array for array in self.space.vector(leaves)]
-
-
-@dataclass(frozen=True)
-class _FromScratch(_Selection):
-    def __call__(
-        self, loss: BatchLoss, constants: list[Array], inputs: tuple[Weights, Vector, Array], block: Block
-    ) -> Vector:
-        weights, vector, share = inputs
-
-        def of_batch(index: Whole) -> Vector:
-            gradient = self.gradient(loss, constants, weights, block.batch(index))
-            selected = [weights[slot] for slot in self.slots]
-            (value, _), (_, image) = jax.jvp(gradient, (selected,), (self.tangents(vector, weights),))
-            return self.image(image, value, share)
-
-        zeros = [jnp.zeros_like(array) for array in vector]
-        return fold(lambda i, total: jax.tree.map(jnp.add, total, of_batch(i)), zeros, block.filled, block.capacity)
-
-
-@dataclass(frozen=True)
-class _Linearise(_Selection):
-    def __call__(self, loss: BatchLoss, constants: list[Array], weights: Weights, block: Block) -> _Linearised:
-        gradient = self.gradient(loss, constants, weights, block.batch(0))
-        (value, _), derivative = jax.linearize(gradient, [weights[slot] for slot in self.slots])
-        return _Linearised(value, derivative)
-
-
-@dataclass(frozen=True)
-class _FromKept(_Selection):
-    def __call__(
-        self, _: BatchLoss, __: list[Array], inputs: tuple[Weights, Vector, Array, _Linearised], ___: Block
-    ) -> Vector:
-        weights, vector, share, kept = inputs
-        return self.image(kept.derivative(self.tangents(vector, weights))[1], kept.value, share)
-
-
 class Hessian:
     """Over the selected leaves, in the order of `paths`.
 
@@ -116,19 +44,37 @@ class Hessian:
     def __init__(self, problem: Problem, select: Select) -> None:
         leaves = trees.numeric_leaves(problem.model.params)
         chosen = [True] * len(leaves) if select is None else trees.select(leaves, select)
-        slots = [slot for slot, leaf in enumerate(leaves) if chosen[slot] and leaf.is_float and not is_statistic(leaf)]
+        slots = [slot for slot in range(len(leaves)) if chosen[slot] and problem.model.trained[slot]]
         if not any(math.prod(leaves[slot].shape) for slot in slots):
             raise LosslandError("no trained floating-point parameter is selected")
         problem.contract.check_repeatable()
         home = problem.workers.home
         self.paths, self.products = [leaves[slot].path for slot in slots], 0
-        self.space = Space.of([problem.weights[home][slot] for slot in slots], home)
+        self.space = Space.of([trees.as_reals(problem.weights[home][slot]) for slot in slots], home)
         self._problem = problem
+        self._mode = working_mode(problem.traced(), problem.weights[home], tuple(slots), self.space)
         self._from_scratch, self._linearise, self._from_kept = (
-            kernel(tuple(slots), self.space) for kernel in (_FromScratch, _Linearise, _FromKept)
+            kernel(tuple(slots), self.space, self._mode) for kernel in (FromScratch, Linearise, FromKept)
         )
         crowded = problem.workers.on_cpu and problem.workers.count * self.space.vector_bytes > _IMAGES_BYTES
         self._at_once = max(1, _IMAGES_BYTES // self.space.vector_bytes) if crowded else None
+
+    @property
+    def _hint(self) -> str:
+        weights = self._problem.sample_weights
+        if self._mode == "through the rules":
+            return ", or a custom_vjp's code has another slope than its rule; give that function a custom_jvp instead"
+        if weights is None or weights.all():
+            return ""
+        return "; an example without weight still needs a finite loss, so divide by jnp.maximum(count, 1)"
+
+    def fingerprint(self, weights: Mapping[Lane, Weights]) -> float:
+        """The length of one fixed vector's image. It shows changes that only derivatives see."""
+        try:
+            image = self.at(weights)(self.space.signs(np.random.default_rng(0)))
+        except NotFinite:
+            return math.nan
+        return math.sqrt(dot(image, image))
 
     def check_fits(self, goal: Goal) -> None:
         """Refuse, before any product, a search whose vectors would not fit."""
@@ -147,19 +93,19 @@ class Hessian:
         results = goal.pairs if self._problem.workers.on_cpu else 0
         return (goal.rows(self.space) + max(_WORKING_VECTORS, results + 1)) * self.space.vector_bytes
 
-    def _kept(self, weights: Mapping[Lane, Weights]) -> list[tuple[Block, _Linearised]]:
+    def _kept(self, weights: Mapping[Lane, Weights]) -> list[tuple[Block, Linearised]]:
         """Every batch's linearisation, or none. Each holds a copy of the weights, which must be its smaller part."""
         problem = self._problem
         workers, batches = problem.workers, math.ceil(problem.data.size / problem.batch_size)
         alone = len(workers.lanes) * workers.hosts.total == 1 and not workers.on_mesh
-        if not (workers.schedule.keeps_activations and alone) or problem.data.is_iterator:
+        if not (workers.schedule.keeps_activations and alone) or problem.data.is_iterator or self._mode != "forward":
             return []
         # What a pass reads is about what its linearisation holds, and is known without compiling.
         expected, weight_bytes = traffic(problem.traced().program), sum(map(size_in_bytes, weights[workers.home]))
         if not 4 * weight_bytes < expected <= MAX_KEPT_BYTES / batches:
             return []
 
-        def linearise(block: Block, lane: Lane) -> tuple[Block, _Linearised]:
+        def linearise(block: Block, lane: Lane) -> tuple[Block, Linearised]:
             return block, jax.block_until_ready(problem.calls.run(self._linearise, weights[lane], block, lane))
 
         kept = []
@@ -182,7 +128,7 @@ class Hessian:
             if problem.hosts.total > 1:
                 image = self.space.from_host(problem.hosts.sum(self.space.to_host(image)))
             if np.isnan(largest_entry(image)):
-                raise NotFinite("the loss or its Hessian is NaN or infinite at these parameters")
+                raise NotFinite(f"the loss or its Hessian is NaN or infinite at these parameters{self._hint}")
             if self._at_once:
                 memory.hand_back_freed_memory()
             return image
@@ -190,22 +136,22 @@ class Hessian:
         return product
 
     def _summed(
-        self, weights: Mapping[Lane, Weights], vector: Vector, kept: Sequence[tuple[Block, _Linearised]]
+        self, weights: Mapping[Lane, Weights], vector: Vector, kept: Sequence[tuple[Block, Linearised]]
     ) -> Vector:
         """This host's part of a product."""
         problem = self._problem
         copies = {lane: place(vector, lane) for lane in weights}
 
-        def image(task: tuple[Block, _Linearised | None], lane: Lane) -> Vector:
+        def image(task: tuple[Block, Linearised | None], lane: Lane) -> Vector:
             block, linearised = task
-            inputs = weights[lane], copies[lane], np.asarray(block.batch_size / problem.data.size, self.space.dtype)
+            inputs = weights[lane], copies[lane], np.asarray(block.batch_size / problem.total_weight, self.space.dtype)
             if linearised is None:
                 found = problem.calls.run(self._from_scratch, inputs, block, lane)
             else:
                 found = problem.calls.run(self._from_kept, (*inputs, linearised), block, lane)
             return self.space.placed(jax.block_until_ready(found))
 
-        tasks: Iterable[tuple[Block, _Linearised | None]]
+        tasks: Iterable[tuple[Block, Linearised | None]]
         tasks = kept or ((block, None) for block in problem.blocks(_COST, shared=True))
         total = None
         for term in problem.workers.in_order(image, tasks, self._at_once):

@@ -14,11 +14,13 @@ from ..engine.memory import out_of_memory_means
 from ..engine.placement import Device
 from ..engine.problem import Problem, open_problem
 from ..engine.workers import Precision
-from ..errors import FilePath, LosslandWarning, check_at_least
+from ..errors import FilePath, LosslandWarning, check_at_least, check_counts
 from ..landscape.charts import slice_through
 from ..landscape.grids import Coordinates, Grid
 from ..landscape.mover import Mover
 from ..landscape.scan import Finding, Stage, fingerprint_of, pending, scan
+from ..landscape.states import state_at_origin
+from ..params.layout import Axes
 from ..params.trees import PyTree
 from ..store.results import as_json, provenance
 from .hessians import Hessian, NotFinite, Select
@@ -40,6 +42,7 @@ def curvature_map(
     x: Coordinates,
     y: Coordinates | None = None,
     state: PyTree = None,
+    axes: Axes | None = None,
     select: Select = None,
     tol: float = 1e-3,
     max_products: int = 300,
@@ -57,14 +60,15 @@ def curvature_map(
     """
     grid, seed = Grid(x, y), np.asarray(jax.random.key_data(key))
     check_at_least(0, tol=tol)
-    check_at_least(1, max_products=max_products)
-    cut = slice_through(params, directions, state, len(grid.dims))
-    with open_problem(Model(loss, params, cut.state), data, batch_size, precision, devices, spread=True) as problem:
+    check_counts(1, max_products=max_products)
+    model = Model(loss, params, state_at_origin(state, params))
+    with open_problem(model, data, batch_size, precision, devices, spread=True) as problem:
+        cut = slice_through(problem, directions, state, len(grid.dims), axes)
         mover, hessian = Mover(problem, cut.chart, grid), Hessian(problem, select)
         goal = Goal(1, "both", tol, max_products, min_steps=hessian.space.dimension.bit_length())
         hessian.check_fits(goal)
         settings = {"tol": tol, "max_products": max_products, "key": seed, "parameters": hessian.paths}
-        attrs = provenance("curvature map", settings | {"statistics": cut.statistics}, precision)
+        attrs = provenance("curvature map", settings | cut.settings, problem.precision)
         attrs["fingerprint"] = as_json(fingerprint_of(problem, cut, grid) | settings)
         blank = grid.blank(["loss", "largest", "smallest", "ratio", "products"], attrs)
         blank["ratio"].attrs["long_name"] = "|smallest / largest eigenvalue|"
@@ -89,6 +93,10 @@ class _WarmStarted:
         self._hessian, self._goal, self._seed = hessian, goal, seed
         self._previous: Vector | None = None
 
+    def probe(self, points: np.ndarray) -> list[float]:
+        """A program's hash does not show what only derivatives see."""
+        return [self._hessian.fingerprint(self._mover.everywhere(point)) for point in points[:2]]
+
     def stages(self, result: xr.Dataset) -> Iterator[Stage]:
         winding = np.arange(self._grid.size).reshape(-1, self._grid.shape[-1])
         winding[1::2] = winding[1::2, ::-1]
@@ -97,7 +105,7 @@ class _WarmStarted:
 
     def _at(self, point: int) -> Finding:
         weights, space, before = self._mover.everywhere(point), self._hessian.space, self._hessian.products
-        values = {"loss": self._problem.means_at(weights)[0], "examples": self._problem.data.size}
+        values = {"loss": self._problem.means_at(weights)[0], "examples": self._problem.data.examples}
         rng = np.random.default_rng([*self._seed, point])
         search = Search(self._hessian.at(weights), space, self._goal, rng, self._start(rng))
         try:

@@ -18,17 +18,18 @@ from ..engine.memory import out_of_memory_means
 from ..engine.placement import Device
 from ..engine.problem import Problem, open_problem
 from ..engine.workers import Precision
-from ..errors import FilePath, LosslandError, LosslandWarning, check_at_least, check_choice
+from ..errors import FilePath, LosslandError, LosslandWarning, check_at_least, check_choice, check_counts
 from ..landscape.directions import still
 from ..params import trees
 from ..params.trees import PyTree
 from ..progress import progress_bar
-from ..store.journal import check_same_loss, open_journal, result_form
+from ..store.journal import open_journal, result_form
 from ..store.results import as_json, provenance
+from ..store.sameness import check_probe, has_same_program
 from .hessians import Hessian, Select
 from .lanczos import Ends, Goal, Product
 from .survey import Survey, is_finished
-from .vectors import Vector, dot
+from .vectors import Vector
 
 
 def spectrum(
@@ -56,7 +57,7 @@ def spectrum(
     """The `k` (default 3) largest and smallest eigenvalues of the mean loss's Hessian, its trace and density.
 
     `loss`, `data` and `state` are as in `surface`. The Hessian is over all of `params`, or those whose path
-    matches a pattern in `select`, and never over running statistics. Eigenvalues count with multiplicity.
+    matches a pattern in `select`, and only over what is trained. Eigenvalues count with multiplicity.
 
     "largest" falls and "smallest" rises; each has "_vector", "_residual" and "_converged" beside it. A pair
     has converged when |Hv - λv| <= tol*|λ|, or when λ is zero to within rounding. The search
@@ -67,8 +68,9 @@ def spectrum(
     With `out`, work is saved as it goes and the same call continues it. `overwrite` starts afresh.
     """
     check_choice("ends", ends, get_args(Ends))
-    check_at_least(0, tol=tol, trace_probes=trace_probes, density_probes=density_probes)
-    check_at_least(1, max_products=max_products, k=1 if k is None else k)
+    check_at_least(0, tol=tol)
+    check_counts(0, trace_probes=trace_probes, density_probes=density_probes)
+    check_counts(1, max_products=max_products, k=1 if k is None else k)
     if trace_probes == 1:
         raise LosslandError("the trace's error needs two or more probes; got 1")
     seed = np.asarray(jax.random.key_data(key))
@@ -88,10 +90,12 @@ def spectrum(
             progress_bar("Hessian products", None, int(journal.work.attrs["products"]), progress) as advance,
             out_of_memory_means("ask for fewer eigenpairs (k, ends) or parameters (select)"),
         ):
-            product = _reporting(hessian.at(problem.weights), advance)
             if out is not None:
-                check_same_loss(journal, problem, _probe(problem, hessian, product))
+                has_same_program(journal, problem)
+                probe = [problem.means_at(problem.weights)[0], hessian.fingerprint(problem.weights)]
+                check_probe(journal, problem, "probe", probe)
             if not is_finished(journal.work):
+                product = _reporting(hessian.at(problem.weights), advance)
                 Survey(product, hessian.space, goal, seed, journal).run(trace_probes, density_probes)
     converged = np.concatenate([journal.work[f"{end}_converged"] for end in goal.end_names])
     if not converged.all():
@@ -105,7 +109,9 @@ def _blank(
 ) -> xr.Dataset:
     precision = problem.workers.precision
     inputs = {"weights": trees.digest(problem.model.weights), "data": problem.data.digest, "precision": precision}
-    attributes = provenance("spectrum", {**notes, **settings, "batch_size": problem.batch_size}, precision)
+    attributes = provenance(
+        "spectrum", {**notes, **settings, "batch_size": problem.examples_per_batch}, problem.precision
+    )
     attributes["fingerprint"] = as_json({**inputs, **settings, "parameters": hessian.paths})
     return xr.Dataset(attrs=attributes | {"parameters": as_json(hessian.paths), "products": 0})
 
@@ -118,12 +124,6 @@ def _reporting(product: Product, advance: Callable[[int], None]) -> Product:
     return reported
 
 
-def _probe(problem: Problem, hessian: Hessian, product: Product) -> list[float]:
-    """The loss over all the data, and the length of one fixed vector's image."""
-    image = product(hessian.space.signs(np.random.default_rng(0)))
-    return [problem.means_at(problem.weights)[0], math.sqrt(dot(image, image))]
-
-
 def eigen_directions(
     result: xr.Dataset, params: PyTree, end: Literal["largest", "smallest"] = "largest"
 ) -> tuple[PyTree, ...]:
@@ -131,17 +131,21 @@ def eigen_directions(
     if not result[f"{end}_converged"].all():
         raise LosslandError(f"the {end} eigenvectors have not all converged; raise max_products")
     found, paths = trees.leaves(params), json.loads(result.attrs["parameters"])
-    sizes = {leaf.path: math.prod(leaf.shape) for leaf in found if leaf.path in paths}
+    sizes = {leaf.path: math.prod(_real_shape(leaf)) for leaf in found if leaf.path in paths}
     if list(sizes) != paths or sum(sizes.values()) != result.sizes["parameter"]:
         raise LosslandError("these parameters are not shaped like those of the spectrum")
 
     def direction(vector: np.ndarray) -> PyTree:
         pieces = dict(zip(sizes, np.split(vector, np.cumsum(list(sizes.values()))[:-1]), strict=True))
         values = [_shaped(pieces[leaf.path], leaf) if leaf.path in pieces else still(leaf) for leaf in found]
-        return jax.tree.unflatten(jax.tree.structure(params), values)
+        return trees.builder(params)(values)
 
     return tuple(map(direction, result[f"{end}_vector"].values))
 
 
 def _shaped(piece: np.ndarray, leaf: trees.Leaf) -> Array:
-    return jnp.asarray(trees.laid_out_like(piece.reshape(leaf.shape), leaf.value))
+    return jnp.asarray(trees.laid_out_like(trees.from_reals(piece.reshape(_real_shape(leaf)), leaf.value), leaf.value))
+
+
+def _real_shape(leaf: trees.Leaf) -> tuple[int, ...]:
+    return (*leaf.shape, 2) if np.iscomplexobj(leaf.value) else leaf.shape

@@ -1,10 +1,11 @@
-"""Data files as raw arrays called x_train, y_train, x_test and y_test."""
+"""Which reader a path needs, and the readers of binary formats."""
 
 import gzip
 import math
 import re
 import tarfile
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,8 +13,9 @@ import numpy as np
 
 from ..errors import LosslandError, reading
 from ..store.limits import check_claim
+from . import images, tables
+from .contents import Arrays, Contents
 
-Arrays = dict[str, np.ndarray]
 _CIFAR_RECORD = 1 + 3 * 32 * 32
 _CIFAR_TRAIN = [f"data_batch_{index}.bin" for index in range(1, 6)]
 _CIFAR_TEST = "test_batch.bin"
@@ -21,7 +23,27 @@ _IDX_NAME = re.compile(r"(.*?)(train|t10k|test)[-_](images|labels)[-.]idx\d[-.]\
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
-def read_arrays(path: Path) -> Arrays:
+def read_contents(path: Path, target: str | None, features: Sequence[str], classes: Sequence[str]) -> Contents:
+    if path.is_file() and path.suffix.lower() in tables.SUFFIXES:
+        return tables.read_table(path, target, features, classes)
+    if path.suffix.lower() in (".xls", ".xlsx"):
+        raise LosslandError('is a workbook; save its sheet as "CSV UTF-8"')
+    if target is not None:
+        raise LosslandError(f"--target is for tables, whose names end in {', '.join(tables.SUFFIXES)}")
+    if path.is_dir() and not _cifar_batches(path) and not _idx_files(path) and images.holds_classes(path):
+        return images.read_images(path, classes)
+    return Contents(_binary(path))
+
+
+def _cifar_batches(folder: Path) -> list[Path]:
+    return [*folder.glob("*_batch*.bin"), *folder.glob("cifar-10-batches-bin/*_batch*.bin")]
+
+
+def _idx_files(folder: Path) -> list[re.Match[str]]:
+    return [match for file in sorted(folder.iterdir()) if (match := _IDX_NAME.fullmatch(file.name))]
+
+
+def _binary(path: Path) -> Arrays:
     if path.is_dir():
         return _folder(path)
     if match := _IDX_NAME.fullmatch(path.name):
@@ -37,8 +59,7 @@ def read_arrays(path: Path) -> Arrays:
 
 
 def _folder(folder: Path) -> Arrays:
-    batches = [*folder.glob("*_batch*.bin"), *folder.glob("cifar-10-batches-bin/*_batch*.bin")]
-    if batches:
+    if batches := _cifar_batches(folder):
         return _cifar({file.name: _read_whole(file) for file in batches})
     return _idx_set(folder, prefix=None)
 
@@ -101,10 +122,11 @@ def _cifar_records(name: str, content: bytes) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _idx_set(folder: Path, prefix: str | None) -> Arrays:
-    matches = [match for file in sorted(folder.iterdir()) if (match := _IDX_NAME.fullmatch(file.name))]
-    matches = [match for match in matches if prefix in (None, match[1])]
+    matches = [match for match in _idx_files(folder) if prefix in (None, match[1])]
     if not matches:
-        raise LosslandError("holds neither data_batch_1.bin nor IDX files such as train-images-idx3-ubyte")
+        raise LosslandError(
+            "holds neither data_batch_1.bin, IDX files such as train-images-idx3-ubyte, nor class folders"
+        )
     if len({match[1] for match in matches}) > 1:
         raise LosslandError("holds several IDX data sets; name the training images of one")
     files = {

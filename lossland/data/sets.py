@@ -1,13 +1,15 @@
 """Data sets: the embedded digits, and files as people save them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
 import numpy as np
 
+from ..engine.casts import survives_float32
 from ..errors import FilePath, LosslandError, check_choice, reading
-from .readers import read_arrays
+from .readers import read_contents
 
 Channels = Literal["first", "last"]
 Split = tuple[np.ndarray, np.ndarray]
@@ -18,26 +20,36 @@ DIGITS_TRAIN_SIZE = 1536
 class Data:
     """Each split is (x, y). Images are (N, height, width, channels), in the units of the file.
 
-    y is (N,) int32 for class labels, and (N, outputs) float32 for anything else.
+    y is (N,) int32 for class labels, and (N, outputs) float32 for anything else. Numbers that float32 would spoil
+    stay float64. `features` and `classes` name a table's columns and the labels, if the source does.
     """
 
     train: Split
     test: Split | None = None
+    features: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
 
 
-def load_data(source: FilePath = "digits", *, channels: Channels | None = None) -> Data:
-    """`"digits"` (1,536 + 261 real 8x8 images), an .npz, CIFAR-10's binary archive or IDX files.
+def load_data(
+    source: FilePath = "digits",
+    *,
+    channels: Channels | None = None,
+    target: str | None = None,
+    features: Sequence[str] = (),
+    classes: Sequence[str] = (),
+) -> Data:
+    """`"digits"` (1,536 + 261 real 8x8 images), an .npz, a table, folders of images, CIFAR-10's archive or IDX files.
 
-    `channels` says where the channel axis is, when the shape does not.
+    `channels` says where the channel axis is, when the shape does not. `target` names a table's column to predict.
+    Pass the training data's `features` and `classes` to order the columns and number the labels as they were there.
     """
-    if source == "digits":
+    if source == "digits" and target is None:
         return _digits()
-    with reading(source, "a data set (.npz, CIFAR-10 binary or IDX)") as path:
-        arrays = read_arrays(path)
-        data = Data(
-            _split(arrays, "train", channels),
-            _split(arrays, "test", channels) if {"x_test", "y_test"} & arrays.keys() else None,
-        )
+    with reading(source, "a data set (.npz, a table, images, CIFAR-10 binary or IDX)") as path:
+        arrays, features, classes = read_contents(path, target, features, classes)
+        channels = "last" if classes else channels
+        test = _split(arrays, "test", channels) if {"x_test", "y_test"} & arrays.keys() else None
+        data = Data(_split(arrays, "train", channels), test, features, classes)
         if data.test and data.test[0].shape[1:] != data.train[0].shape[1:]:
             raise LosslandError(f"x_test has shape {data.test[0].shape} but x_train {data.train[0].shape}")
         return data
@@ -70,7 +82,11 @@ def _split(arrays: dict[str, np.ndarray], split: str, channels: Channels | None)
     if len(x) != len(y):
         raise LosslandError(f"x_{split} has {len(x)} examples but y_{split} has {len(y)}")
     x = _channels_last(x, channels)
-    return np.ascontiguousarray(x, np.uint8 if x.dtype == np.uint8 else np.float32), _targets(y)
+    return np.ascontiguousarray(x, np.uint8 if x.dtype == np.uint8 else _float_type(x)), _targets(y)
+
+
+def _float_type(array: np.ndarray) -> type:
+    return np.float32 if np.can_cast(array.dtype, np.float32) or survives_float32(array) else np.float64
 
 
 def _channels_last(x: np.ndarray, channels: Channels | None) -> np.ndarray:
@@ -98,4 +114,4 @@ def _targets(y: np.ndarray) -> np.ndarray:
         return y.argmax(1).astype(np.int32)
     if y.shape[1] == 1 and (y == y.round()).all() and np.abs(y).max() < 2**31:
         return y[:, 0].astype(np.int32)
-    return y.astype(np.float32)
+    return y.astype(_float_type(y))

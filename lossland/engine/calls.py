@@ -4,6 +4,7 @@ import math
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 
 import jax
@@ -11,20 +12,21 @@ import numpy as np
 
 from ..params.trees import PyTree
 from . import kernels
-from .batches import BatchShapes, shapes_of
+from .batches import Batches, BatchShapes, shapes_of
 from .compiling import compiled_around
 from .feed import Block, Feed
 from .kernels import Kernel, Points
 from .losses import BatchLoss, Model, Weights
 from .placement import place
+from .tracing import needing_all_the_data
 from .workers import Lane, Workers
 
 
 class Calls:
     """Any worker may make them. `weights` show what the model's will look like."""
 
-    def __init__(self, model: Model, weights: Weights, feed: Feed, workers: Workers) -> None:
-        self._model, self._weights, self._feed, self._workers = model, weights, feed, workers
+    def __init__(self, model: Model, weights: Weights, data: Batches, feed: Feed, workers: Workers) -> None:
+        self._model, self.weights, self._data, self._feed, self._workers = model, weights, data, feed, workers
         self._lock = threading.Lock()
         self._compiling: dict[Hashable, threading.Lock] = defaultdict(threading.Lock)
         self._traces: dict[BatchShapes, BatchLoss] = {}
@@ -32,16 +34,24 @@ class Calls:
         self._programs: dict[Hashable, Callable[..., PyTree]] = {}
 
     def traced(self, batch_size: int) -> BatchLoss:
-        return self._traced_at(shapes_of(self._feed.head, batch_size))
+        return self.traced_at(shapes_of(self._feed.head, batch_size))
 
     def traced_anew(self, batch_size: int) -> BatchLoss:
-        return BatchLoss(self._model, self._weights, self._feed.structure, shapes_of(self._feed.head, batch_size))
+        return BatchLoss(self._model, self.weights, self._feed.structure, shapes_of(self._feed.head, batch_size))
 
-    def _traced_at(self, shapes: BatchShapes) -> BatchLoss:
+    def traced_at(self, shapes: BatchShapes) -> BatchLoss:
         with self._lock:
             if shapes not in self._traces:
-                self._traces[shapes] = BatchLoss(self._model, self._weights, self._feed.structure, shapes)
+                with needing_all_the_data(self._model, self._data, shapes[0].shape[0]):
+                    self._traces[shapes] = BatchLoss(self._model, self.weights, self._feed.structure, shapes)
             return self._traces[shapes]
+
+    def alone(self, like: PyTree, batch_size: int) -> BatchLoss:
+        """The loss on the smallest batch that it takes. One that squeezes its outputs needs two examples."""
+        for size in (1, 2, self._workers.home.num_devices):
+            with suppress(Exception):
+                return self.traced_at(shapes_of(like, size))
+        return self.traced_at(shapes_of(like, batch_size))
 
     def capacity(self, batch_size: int, examples: int, cost: int = 1) -> int:
         """Batches to a call, so that calls cover `examples` evenly. Each batch costs `cost` runs of the loss."""
@@ -68,12 +78,12 @@ class Calls:
 
     def _compiled(self, kernel: Kernel, inputs: PyTree, block: Block, lane: Lane) -> Callable[..., PyTree]:
         shapes = block.batch_shapes()
-        loss = self._traced_at(shapes)
-        if kernel is kernels.values and loss.gives_means:
-            loss = self._traced_at(shapes_of(shapes, 1))
+        loss = self.alone(shapes, block.batch_size) if kernel is kernels.values_alone else self.traced_at(shapes)
         constants = place(loss.constants, lane)
         arguments = constants, inputs, block
-        return partial(compiled_around(loss, (kernel, loss.names), partial(kernel, loss), arguments, lane), constants)
+        return partial(
+            compiled_around(loss, (kernel, *loss.outputs), partial(kernel, loss), arguments, lane), constants
+        )
 
     def tables(
         self, kernel: Kernel, points: Points, blocks: Iterable[Block], lane: Lane

@@ -13,6 +13,7 @@ from jax.sharding import Sharding
 from ..params import trees
 from ..params.trees import PyTree, Tensor
 from . import programs
+from .callbacks import in_pieces, needs_pieces
 from .identity import Identity, identify
 from .placement import place
 
@@ -58,8 +59,11 @@ class Traced:
 def compiled(traced: Traced, arguments: Sequence[PyTree], where: Sharding | None = None) -> Callable[..., PyTree]:
     """The traced function as compiled code, for arguments of the shapes and on the devices of these."""
     constants = traced.constants if where is None else place(traced.constants, where)
-    run = _cached("as traced", traced.identity, traced.flat, (constants, jax.tree.leaves(arguments)))
     structure = jax.tree.structure(traced.outputs)
+    if needs_pieces(traced.program):
+        pieces = in_pieces(traced.program)
+        return lambda *arguments: jax.tree.unflatten(structure, pieces(jax.tree.leaves(arguments)))
+    run = _cached("as traced", traced.identity, traced.flat, (constants, jax.tree.leaves(arguments)))
     return lambda *arguments: jax.tree.unflatten(structure, run(constants, jax.tree.leaves(arguments)))
 
 

@@ -1,7 +1,7 @@
-"""Checks that a loss is what every instrument assumes: a fixed function of each example, averaged."""
+"""Checks that a loss is what batches assume: a fixed function of each example, averaged."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,17 +9,31 @@ from numpy.typing import ArrayLike
 from ..errors import LosslandError, LosslandWarning
 from ..params import trees
 from . import programs
+from .batches import Batches
 from .calls import Calls
+from .feed import Feed
+from .losses import SAMPLE_WEIGHT, BatchLoss, Model
+from .rowwise import Dependence, dependences
+from .trial import Trial
+from .workers import Workers
+
+# What rounding explains, in float32 and in the narrower types.
+_RTOL, _NARROW_RTOL = 1e-4, 2e-2
+_WEIGH = f'return {{"loss": one value an example, "{SAMPLE_WEIGHT}": what each counts for, such as its tokens}}'
 
 
 class Contract:
-    """`loss_of(examples)` is the mean loss of a batch of these examples. Most checks take `size`, to compile once."""
+    """For the loss on batches of `batch_size`."""
 
-    def __init__(self, calls: Calls, loss_of: Callable[[np.ndarray], float], size: int) -> None:
-        self._calls, self._loss, self._loss_of, self._order = calls, calls.traced(size), loss_of, np.arange(size)
-        types = {array.dtype for array in programs.intermediates(self._loss.program)}
-        self._narrow = {dtype.name for dtype in types} & {"bfloat16", "float16"}
-        self._in_order = loss_of(self._order)
+    def __init__(
+        self, model: Model, data: Batches, feed: Feed, calls: Calls, workers: Workers, batch_size: int
+    ) -> None:
+        self._model, self._data, self._calls, self._batch_size = model, data, calls, batch_size
+        self._loss = calls.traced(batch_size)
+        self._narrow = programs.narrow_types(self._loss.program)
+        rounds_products = not workers.on_cpu and programs.precision(self._loss.program) not in (None, "highest")
+        self._rtol = _NARROW_RTOL if self._narrow or rounds_products else _RTOL
+        self._feed, self._workers = feed, workers
 
     def warn_if_narrow(self) -> None:
         if self._narrow:
@@ -30,40 +44,82 @@ class Contract:
                 stacklevel=6,
             )
 
-    def agree(self, one: ArrayLike, other: ArrayLike, scale: float = 1.0) -> bool:
-        """Whether two values differ by no more than rounding, in a loss whose terms are about `scale`."""
-        return np.allclose(one, other, rtol=2e-2 if self._narrow else 1e-4, atol=1e-6 * scale, equal_nan=True)
+    def agree(self, one: ArrayLike, other: ArrayLike) -> bool:
+        """Whether two values differ by no more than rounding."""
+        return np.shape(one) == np.shape(other) and np.allclose(one, other, self._rtol, 0, equal_nan=True)
 
-    def check_order_free(self) -> None:
-        rolled = self._loss_of(np.roll(self._order, 1))
-        if not self.agree(self._in_order, rolled):
-            draws = "random_bits" in programs.primitives(self._loss.program)
-            cause = "it draws random numbers: turn dropout off" if draws else "is dropout on?"
+    def check_batches_add_up(self, probe: BatchLoss | None) -> None:
+        """Refuse a loss whose value on all the data is not the mean of its values on batches.
+
+        `probe` is the loss traced with a multiple of PROBE_SIZE examples, if it takes that many.
+        """
+        found = self._dependences(probe or self._loss)
+        if found.get(SAMPLE_WEIGHT, Dependence()).on_weights:
             raise LosslandError(
-                f"the loss is not deterministic: reordering a batch changed it from {self._in_order:.6g} to "
-                f"{rolled:.6g}; {cause}"
+                f"{SAMPLE_WEIGHT} depends on the parameters or the state; compute it from the batch alone, or "
+                f"{self._in_one_batch}"
             )
-
-    def check_separable(self) -> None:
-        """Refuse a loss whose mean would depend on how the data is cut into batches."""
-        paired, odd = np.split(self._order, [len(self._order) // 2 * 2])
-        # Two ways to halve it, since one pair of halves can be alike by chance.
-        for parts in (paired.reshape(2, -1), paired.reshape(-1, 2).T):
-            halves = [self._loss_of(np.concatenate([part, part, odd])) for part in parts]
-            if not self.agree(sum(halves) / 2, self._in_order):
+        if self._data.size == 1:
+            return
+        for name, dependence in found.items():
+            if dependence.curved:
                 raise LosslandError(
-                    "the loss is not deterministic: an example's loss depends on the others in its batch, so "
-                    "shuffled or resized batches change it; use running statistics, or a batch_size that holds "
-                    "all the data"
+                    f"{name} is not a mean over examples but a function of such means, as a root, a maximum or a "
+                    f"perplexity is; return the mean and apply the function to the result, or {self._in_one_batch}"
                 )
-        if self._loss.gives_means:
-            alone, repeated = self._loss_of(self._order[:1]), self._loss_of(np.zeros_like(self._order))
-            if not self.agree(alone, repeated):
-                raise LosslandError("the loss grows with the batch size; return a mean rather than a sum")
+            if dependence.degree and not dependence.unproven:
+                change = "grows" if dependence.degree > 0 else "shrinks"
+                raise LosslandError(f"{name} {change} with the batch size; {self._average}, or {self._in_one_batch}")
+        columns = [*self._loss.names, SAMPLE_WEIGHT]
+        tried = [name in found and self._needs_trial(name, found) for name in columns]
+        if any(tried):
+            self._try(columns, tried)
+
+    def _dependences(self, probe: BatchLoss) -> dict[str, Dependence]:
+        ratio, weights = probe.examples / self._loss.examples, len(self._model.weights)
+        found = dependences(probe.program, self._loss.program, ratio, weights)
+        return dict(zip(sorted(probe.outputs), found, strict=True))
+
+    def _needs_trial(self, name: str, found: dict[str, Dependence]) -> bool:
+        """Beside sample weights, a metric that the loss averages itself must be weighted by them."""
+        return found[name].unproven or (found[name].pooled and SAMPLE_WEIGHT in found)
+
+    def _try(self, columns: Sequence[str], tried: Sequence[bool]) -> None:
+        loss = self._loss
+        means = [name for name, is_mean, yes in zip(loss.names, loss.are_means, tried, strict=False) if is_mean and yes]
+        if means and self._data.is_ragged and not loss.is_weighted:
+            raise LosslandError(
+                f"the batches differ in shape, so how much each one's {means[0]} counts is not known; {_WEIGH}"
+            )
+        trial = Trial(self._model, self._data, self._feed, self._calls, self._workers, self._rtol, self._batch_size)
+        if (failed := trial.first_failure(tried)) is None:
+            return
+        name = columns[failed]
+        self.check_repeatable()
+        if "random_bits" in programs.primitives(loss.program):
+            raise LosslandError(
+                f"the loss is not deterministic: it draws random numbers, which follow an example's place in its "
+                f"batch; turn dropout off, put the noise into the data, or {self._in_one_batch}"
+            )
+        remedy = "use running statistics"
+        if name in means:
+            remedy = f"{self._average}. For a weighted or masked mean, {_WEIGH}. For batch norm, {remedy}"
+        raise LosslandError(
+            f"{name} is not deterministic: an example's part in it depends on the others in its batch, so shuffled "
+            f"or resized batches change it; {remedy}. Otherwise {self._in_one_batch}"
+        )
+
+    @property
+    def _average(self) -> str:
+        return "return a mean rather than a sum, and let no term depend on the batch's length"
+
+    @property
+    def _in_one_batch(self) -> str:
+        return f"give batch_size={self._data.size}, which holds all the data"
 
     def check_repeatable(self) -> None:
         """Refuse a loss that draws fresh noise at each call, which compiling would freeze unnoticed."""
-        again = self._calls.traced_anew(len(self._order))
+        again = self._calls.traced_anew(self._batch_size)
         if len({trees.digest(programs.constants(trace.program)) for trace in (self._loss, again)}) > 1:
             raise LosslandError(
                 "the loss is not deterministic: it draws new random numbers at each call; turn dropout and "

@@ -10,7 +10,7 @@ import numpy as np
 from ..params import trees
 from ..params.trees import PyTree, Tensor, Whole
 from . import memory
-from .batches import Batches, BatchShapes, length, shapes_of, take
+from .batches import Batches, BatchShapes, joined, length, shapes_of, take
 from .schedule import Schedule
 from .workers import Lane
 
@@ -64,9 +64,9 @@ class Feed:
         # On a mesh, an index into the data would need a sharding of its own.
         self.resident = share > 0 and home.num_devices == 1 and data.nbytes <= share * memory.free_bytes(home)
         if self.resident and data.is_iterator:
-            joined = _joined(list(data.wholes()))
-            self.resident = joined is not None
-            self.head = joined if self.resident else data.head
+            whole = joined(list(data.wholes()))
+            self.resident = whole is not None
+            self.head = whole if self.resident else data.head
         self.reads_iterator = data.is_iterator and not self.resident
         self._copies: dict[Lane | None, list[jax.Array]] = {}
         self._lock = threading.Lock()
@@ -113,11 +113,3 @@ class Feed:
             if lane not in self._copies:
                 self._copies[lane] = jax.device_put([trees.widen(array) for array in jax.tree.leaves(self.head)], lane)
         return block._replace(arrays=self._copies[lane])
-
-
-def _joined(wholes: list[PyTree]) -> PyTree | None:
-    """An iterator's batches as one, unless their examples differ in shape, as texts padded batch by batch do."""
-    kinds = {tuple((array.shape[1:], array.dtype) for array in jax.tree.leaves(whole)) for whole in wholes}
-    if len(kinds) > 1 or not all(isinstance(array, np.ndarray) for array in jax.tree.leaves(wholes[0])):
-        return None
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *wholes)

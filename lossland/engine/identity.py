@@ -13,9 +13,9 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
+from ..flow import Program, body_of
 from ..params import trees
 from . import programs
-from .programs import Program
 
 # These hold Python functions that only a derivative or vmap calls.
 _WITH_RULES = ("custom_jvp", "custom_vjp", "custom_vmap", "remat")
@@ -43,7 +43,7 @@ def identify(program: Program) -> Identity:
     """The arrays that the outermost program closes over count as inputs."""
     found = list(programs.equations(program))
     # Compiled code holds on to the very function that it calls back.
-    if any("callback" in equation.primitive.name for equation in found):
+    if programs.calls_back(program):
         return Identity(None, False, [])
     transformable = not any(map(_has_users_rule, found))
     inner = [inner for equation in found for inner in programs.inner_programs(equation)]
@@ -53,7 +53,7 @@ def identify(program: Program) -> Identity:
 
 
 def _structure(program: Program) -> Hashable:
-    body = getattr(program, "jaxpr", program)
+    body = body_of(program)
     numbers: dict[object, int] = {}
 
     def define(variables: Any) -> Hashable:

@@ -11,7 +11,7 @@ from jax import Array
 from ..params.trees import PyTree, Whole
 from .feed import Block
 from .loops import tabulate
-from .losses import BatchLoss, Weights
+from .losses import SAMPLE_WEIGHT, BatchLoss, Weights
 
 
 class Points(NamedTuple):
@@ -52,8 +52,18 @@ def means(loss: BatchLoss, constants: list[Array], points: Points, block: Block)
 
 
 def values(loss: BatchLoss, constants: list[Array], points: Points, block: Block) -> Array:
-    """(points, batches, examples, metrics)"""
+    """(points, batches, examples, metrics and then the sample weight)"""
     return _over(points, block, lambda weights, batch: loss.values(constants, weights, batch))
+
+
+def values_alone(loss: BatchLoss, constants: list[Array], points: Points, block: Block) -> Array:
+    """The same from a loss that was traced for one example."""
+    return _over(points, block, lambda weights, batch: loss.values_alone(constants, weights, batch))
+
+
+def sample_weights(loss: BatchLoss, constants: list[Array], points: Points, block: Block) -> Array:
+    """(points, batches, examples). The compiler drops the rest of the loss."""
+    return _over(points, block, lambda weights, batch: loss(constants, weights, batch)[SAMPLE_WEIGHT])
 
 
 def _over(points: Points, block: Block, measure: Callable[[Weights, list[Array]], Array]) -> Array:

@@ -11,19 +11,20 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from ..errors import LosslandError, check_at_least
+from ..errors import LosslandError, check_counts
 from ..params.trees import PyTree, Tensor
 from . import kernels, programs
-from .batches import Batches, Data, length, shapes_of
+from .batches import Batches, Data, shapes_of
 from .calls import Calls
 from .contract import Contract
 from .feed import Block, Feed
 from .hosts import ALONE
 from .kernels import Points
-from .losses import BatchLoss, Loss, Model, Weights
+from .losses import SAMPLE_WEIGHT, BatchLoss, Loss, Model, Weights
 from .memory import OutOfMemory, out_of_memory_means
 from .placement import Device, mesh_of, place
-from .schedule import PROBE_SIZE, Stacking
+from .schedule import Stacking
+from .tracing import probes
 from .workers import Lane, Precision, Workers, lanes_of, matmul_precision
 
 Result = TypeVar("Result")
@@ -32,12 +33,12 @@ Result = TypeVar("Result")
 class Problem:
     """Results have one entry for each of `names`, with the loss first. `open_problem` makes one.
 
-    `one_batch` says that the user asked for all the data in one batch, so that examples may depend on each other.
+    They are means under the loss's `sample_weights`, if it gives any.
     """
 
-    def __init__(self, model: Model, data: Batches, workers: Workers, batch_size: int, one_batch: bool) -> None:
+    def __init__(self, model: Model, data: Batches, workers: Workers, batch_size: int, probe: BatchLoss | None) -> None:
         self.model, self.data, self.workers, self.batch_size = model, data, workers, batch_size
-        self._one_batch, self._halving = one_batch, threading.Lock()
+        self._halving = threading.Lock()
         # Hosts may shuffle an iterator differently, so each reads all of it.
         self.hosts = ALONE if data.is_iterator else workers.hosts
         batches = self.hosts.share(math.ceil(data.size / batch_size))
@@ -45,43 +46,62 @@ class Problem:
         with out_of_memory_means("shard the weights over more devices"):
             self.weights: dict[Lane, Weights] = {lane: place(model.weights, lane) for lane in workers.lanes}
         self.feed = Feed(data, workers.schedule, workers.home)
-        self.calls = Calls(model, self.weights[workers.home], self.feed, workers)
-        self.names = self.traced().names
-        if workers.on_cpu and programs.calls_lapack(self.traced().program):
+        self.calls = Calls(model, self.weights[workers.home], data, self.feed, workers)
+        self.names, program = self.traced().names, self.traced().program
+        self.precision = programs.precision(program) or workers.precision
+        if programs.calls_back(program) or (workers.on_cpu and programs.calls_lapack(program)):
             workers.take_turns()
-        self.contract = self.within_memory(self._checked)
+        self.contract = self.within_memory(lambda: self._checked(probe))
         self.contract.warn_if_narrow()
+        self.sample_weights = self.within_memory(self._sample_weights) if self.traced().is_weighted else None
+        self.total_weight = data.size if self.sample_weights is None else self.sample_weights.sum()
 
-    def _checked(self) -> Contract:
-        size = min(max(self.batch_size, 2), self.feed.indexable)
-        contract = Contract(self.calls, lambda examples: self.batch_means(examples)[0], size)
-        contract.check_order_free()
-        if not self._one_batch:
-            contract.check_separable()
+    def _checked(self, probe: BatchLoss | None) -> Contract:
+        size = min(max(self.batch_size, 2), self.data.size)
+        contract = Contract(self.model, self.data, self.feed, self.calls, self.workers, size)
+        contract.check_batches_add_up(probe)
         return contract
 
-    def check_separable(self) -> None:
-        """For an instrument that cuts the data, even where the user asked for one batch."""
-        if self._one_batch:
-            self.within_memory(self.contract.check_separable)
-            self._one_batch = False
+    def _sample_weights(self) -> np.ndarray:
+        home = self.workers.home
+        tables = self.calls.tables(kernels.sample_weights, Points.one(self.weights[home]), self.blocks(1), home)
+        found = np.concatenate([table.ravel() for _, table in tables], dtype=float)
+        if not (np.isfinite(found).all() and found.min() >= 0 and found.any()):
+            got = f"from {found.min():g} to {found.max():g}"
+            raise LosslandError(f"{SAMPLE_WEIGHT} must be finite, never negative and not all zero; got values {got}")
+        return found
+
+    @property
+    def examples_per_batch(self) -> int:
+        return self.data.examples if self.data.unpack else self.batch_size
 
     def traced(self, batch_size: int | None = None) -> BatchLoss:
         return self.calls.traced(min(batch_size or self.batch_size, self.feed.indexable))
 
-    def loss_digest(self, batch_size: int) -> tuple[str, str]:
-        """A label, and a hash of the loss that can be compared with others of the same label."""
-        batch_size = self.data.size if self._one_batch else min(batch_size, self.feed.indexable)
-        weights = self.weights[self.workers.home]
-        shapes = shapes_of(self.feed.head, batch_size)
+    def loss_digest(self, batch_size: int) -> tuple[str, str] | None:
+        """A label, and a hash of the loss that can be compared with others of the same label.
+
+        None if the loss calls Python back, which no hash shows.
+        """
+        if programs.calls_back(self.traced().program):
+            return None
+        weights, loss = self.weights[self.workers.home], self.traced(self.usable_size(batch_size))
+        shapes = shapes_of(self.feed.head, loss.examples)
         layouts = [str(array.sharding) for array in weights] if self.workers.on_mesh else []
         setting = [[version(name) for name in ("lossland", "jax", "jaxlib")], jax.default_backend(), layouts, shapes]
         label = hashlib.sha256(repr(setting).encode()).hexdigest()[:16]
-        return label, self.calls.traced(batch_size).digest(weights, shapes)
+        return label, loss.digest(weights, shapes)
+
+    def usable_size(self, batch_size: int) -> int:
+        """That many examples, if there are so many and the loss takes them."""
+        try:
+            return self.traced(batch_size).examples
+        except LosslandError:
+            return self.traced().examples
 
     def stacking(self, points: int, moved_bytes: int, sample_step: int | None = None) -> Stacking:
         """How to put `points` together that each have `moved_bytes` of their own weights."""
-        if self.workers.on_mesh or not moved_bytes:
+        if self.workers.on_mesh or not moved_bytes or programs.calls_back(self.traced().program):
             return Stacking()
         batches = 1 if sample_step else math.ceil(self.data.size / self.batch_size)
         return self.workers.schedule.stacking(self.traced(sample_step).program, points, moved_bytes, batches)
@@ -94,14 +114,14 @@ class Problem:
                 with out_of_memory_means(self._remedy()):
                     return work()
             except OutOfMemory:
-                if self._one_batch or tried == 1:
+                if tried == 1:
                     raise
             with self._halving:
                 # Another worker may have halved it already.
                 self.batch_size = min(self.batch_size, max(1, min(tried, self.data.size) // 2))
 
     def _remedy(self) -> str:
-        if self._one_batch:
+        if self.data.unpack:
             return "give a smaller batch_size or, if the loss needs all its data in one batch, fewer examples"
         return "even one example does not fit, so shard the weights over more devices or take a larger one"
 
@@ -125,17 +145,16 @@ class Problem:
                 total += block.batch_size * table.sum(axis=1, dtype=np.float64)
         return total
 
-    def batch_means(self, examples: np.ndarray, weights: Weights | None = None) -> np.ndarray:
-        """The metrics of one batch of these examples."""
+    def batch_means(self, examples: np.ndarray, weights: Weights) -> np.ndarray:
+        """For one batch of these examples, the mean of each metric times the sample weight."""
         home, size = self.workers.home, len(examples)
         # A full batch goes in a block like those of a pass, whose program it then shares.
         capacity = self.calls.capacity(size, self.data.size) if size == self.batch_size else 1
-        point = Points.one(self.weights[home] if weights is None else weights)
-        return self._sums(point, [self.feed.gather(examples, size, capacity)], home)[0] / size
+        return self._sums(Points.one(weights), [self.feed.gather(examples, size, capacity)], home)[0] / size
 
     def means(self, points: Points, lane: Lane) -> np.ndarray:
         """(points, metrics) over all the data, summed in float64 by the calling worker alone."""
-        return self.within_memory(lambda: self._sums(points, self.blocks(points.capacity), lane)) / self.data.size
+        return self.within_memory(lambda: self._sums(points, self.blocks(points.capacity), lane)) / self.total_weight
 
     def shared_means(self, points: Mapping[Lane, Points]) -> np.ndarray:
         """The same, with the batches dealt to all workers and hosts. Each lane holds a copy of the points."""
@@ -149,7 +168,7 @@ class Problem:
             with np.errstate(invalid="ignore"):
                 return sum(parts, np.zeros((at_home.filled, len(self.names))))
 
-        return self.hosts.sum(self.within_memory(total)) / self.data.size
+        return self.hosts.sum(self.within_memory(total)) / self.total_weight
 
     def means_at(self, weights: Mapping[Lane, Weights]) -> np.ndarray:
         """The metrics over all the data, at weights of which each lane holds a copy."""
@@ -168,7 +187,8 @@ class Problem:
             capacity = self.calls.capacity(size, per_call, points.capacity)
             runs = np.split(examples, range(size * capacity, len(examples), size * capacity))
             blocks = (self.feed.gather(run, size, capacity) for run in runs)
-            tables = [table for _, table in self.calls.tables(kernels.values, points, blocks, lane)]
+            kernel = kernels.values_alone if any(self.traced().are_means) else kernels.values
+            tables = [table[..., :-1] for _, table in self.calls.tables(kernel, points, blocks, lane)]
             return np.concatenate(tables, axis=1).reshape(points.filled, -1, len(self.names))[:, : len(examples)]
 
         return self.within_memory(table)
@@ -185,21 +205,19 @@ def open_problem(
     spread: bool = False,
 ) -> Iterator[Problem]:
     """The problem, with its workers running. With `spread`, a batch size is chosen that gives each worker some."""
-    batches = Batches(data)
-    check_at_least(1, batch_size=1 if batch_size is None else batch_size)
-    mesh = mesh_of(model.weights)
-    # A loss may shard its batch, so the probe's size must divide by the mesh's.
-    probed = min(batch_size, length(batches.head)) if batch_size else PROBE_SIZE * (mesh.size if mesh else 1)
+    check_counts(1, batch_size=1 if batch_size is None else batch_size)
+    batches, mesh = Batches(data, batch_size), mesh_of(model.weights)
+    if batches.unpack:
+        model, batch_size = model.on_one_batch(batches.unpack), 1
     with matmul_precision(precision):
-        probe = BatchLoss(model, model.weights, jax.tree.structure(batches.head), shapes_of(batches.head, probed))
-    mesh = mesh or mesh_of([], programs.meshes(probe.program))
+        probe, program = probes(model, batches, batch_size, mesh.size if mesh else 1)
+    mesh = mesh or mesh_of([], programs.meshes(program))
     with Workers(lanes_of(devices, mesh), precision) as workers:
-        one_batch = batch_size is not None and batch_size >= batches.size and not batches.is_iterator
         if batch_size is None:
-            batch_size = workers.schedule.batch_size(probe.program, probed)
+            batch_size = workers.schedule.batch_size(program, probe.examples) if probe else batches.size
             if spread:
                 batch_size = min(batch_size, math.ceil(batches.size / (workers.count * workers.hosts.total)))
-        yield Problem(model, batches, workers, batch_size, one_batch)
+        yield Problem(model, batches, workers, batch_size, probe)
 
 
 def evaluate(

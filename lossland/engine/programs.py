@@ -1,15 +1,17 @@
 """What a traced JAX program contains, read without running it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core.primitives import closed_call_p
 from jax.sharding import Mesh
 
-Program = Jaxpr | ClosedJaxpr
+from ..flow import Program, body_of
+
 _LAPACK = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "schur", "svd", "triangular_solve", "tridiagonal_solve"}
 # An operation on tiny arrays still has to be started, which takes at least as long as reading this much.
 _LEAST_TRAFFIC = 2**14
@@ -57,6 +59,33 @@ def convolves(program: Program) -> bool:
     return "conv_general_dilated" in primitives(program)
 
 
+def calls_back(program: Program) -> bool:
+    """Whether running the program runs Python."""
+    return any("callback" in name for name in primitives(program))
+
+
+def narrow_types(program: Program) -> set[str]:
+    return {array.dtype.name for array in intermediates(program)} & {"bfloat16", "float16"}
+
+
+def precision(program: Program) -> str | None:
+    """The least that a product of the program asks for: highest, high, default, or an algorithm's name."""
+    found = set()
+    for equation in equations(program):
+        if equation.primitive.name in ("dot_general", "conv_general_dilated"):
+            asked = equation.params["precision"] or jax.lax.Precision.DEFAULT
+            found |= {
+                getattr(one, "name", str(one)).lower() for one in (asked if isinstance(asked, tuple) else [asked])
+            }
+            found |= {array.dtype.name for array in _arrays(equation.invars)} & {"bfloat16", "float16"}
+    return least_precision(found)
+
+
+def least_precision(found: Iterable[str | None]) -> str | None:
+    ranks = {"highest": 3, "high": 2, "default": 1}
+    return min(sorted(filter(None, found)), key=lambda name: ranks.get(name, 0), default=None)
+
+
 def calls_lapack(program: Program, batched: bool = False) -> bool:
     """On a CPU, a batched LAPACK kernel waits inside XLA's thread pool for that same pool.
 
@@ -92,8 +121,24 @@ def buried_constants(equation: JaxprEqn) -> list[Any]:
     return [constant for inner in inner_programs(equation) for constant in getattr(inner, "consts", ())]
 
 
+def without_reverse_rules(program: Any) -> Any:
+    """The program, or any parameter of an equation, with each `custom_vjp` function as a plain call."""
+    if isinstance(program, Jaxpr):
+        return program.replace(eqns=list(map(_without_reverse_rule, program.eqns)))
+    if isinstance(program, ClosedJaxpr):
+        return program.replace(jaxpr=without_reverse_rules(program.jaxpr))
+    return tuple(map(without_reverse_rules, program)) if type(program) is tuple else program
+
+
+def _without_reverse_rule(equation: JaxprEqn) -> JaxprEqn:
+    params = {name: without_reverse_rules(value) for name, value in equation.params.items()}
+    if equation.primitive.name == "custom_vjp_call":
+        return equation.replace(primitive=closed_call_p, params={"call_jaxpr": params["call_jaxpr"]})
+    return equation.replace(params=params)
+
+
 def inputs(program: Program) -> list[Shaped]:
-    return _arrays(getattr(program, "jaxpr", program).invars)
+    return _arrays(body_of(program).invars)
 
 
 def intermediates(program: Program) -> Iterator[Shaped]:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..flow import Program
 from . import programs
-from .programs import Program
 
 # A prime, so that only the batch axis is a multiple of it.
 PROBE_SIZE = 7919

@@ -13,7 +13,7 @@ from ..engine import programs
 from ..engine.compiling import Traced, compiled_around
 from ..engine.placement import mesh_of
 from ..engine.workers import Precision, lanes_of, matmul_precision
-from ..errors import LosslandError, check_at_least
+from ..errors import LosslandError, check_counts
 
 
 def input_gradients(
@@ -26,7 +26,7 @@ def input_gradients(
     """
     inputs = jnp.asarray(xs)
     inputs = inputs if jnp.issubdtype(inputs.dtype, jnp.floating) else inputs.astype(float)
-    check_at_least(1, batch_size=batch_size)
+    check_counts(1, batch_size=batch_size)
     if not inputs.ndim or not len(inputs):
         raise LosslandError(f"xs must hold one or more examples on its first axis; got shape {inputs.shape}")
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..params import trees
-from ..params.layout import is_statistic
 from ..params.layout_rules import Unsettled, rule_for
+from ..params.marks import is_trained
 from ..params.trees import Leaf, PyTree
 
 
@@ -16,9 +16,9 @@ def gradient_norms(gradient: PyTree, groups: Mapping[str, str | Sequence[str]] |
     """The Euclidean norm of each layer of a gradient pytree, by path. Works under `jit` and `vmap`.
 
     A layer is a container of arrays, such as a weight with its bias; a stack of layers gives one norm each.
-    `groups` maps names to path patterns, to get one norm a group instead. Running statistics are left out.
+    `groups` maps names to path patterns, to get one norm a group instead. What is not trained is left out.
     """
-    found = [leaf for leaf in trees.leaves(gradient) if leaf.is_float and not is_statistic(leaf)]
+    found = list(filter(is_trained, trees.leaves(gradient)))
     if groups is not None:
         chosen = {name: trees.select(found, patterns) for name, patterns in groups.items()}
         return {name: _norm([a for a, b in zip(found, mask, strict=True) if b], 0) for name, mask in chosen.items()}
@@ -39,6 +39,8 @@ def _stack_rank(layer: Sequence[Leaf], everything: Sequence[Leaf]) -> int:
 
 
 def _norm(members: Sequence[Leaf], stack_rank: int) -> Array:
+    if not members:
+        return jnp.zeros(())
     parts = [jnp.abs(trees.widen(jnp.asarray(leaf.value))) for leaf in members]
     within = [tuple(range(stack_rank, part.ndim)) for part in parts]
     # Scaled first: the squares of a vanishing or exploding gradient leave the range of a float.

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..errors import LosslandError, check_at_least, check_choice
+from ..errors import LosslandError, check_choice, check_counts
 
 Architecture = Literal["plain", "residual", "residual_bn"]
 Moments = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -19,7 +19,7 @@ def paper_correlation(depth: int, architecture: Architecture, scale: float = 1.0
     l < L of (1 + u/2)/(1 + u), u = scale^2 / (scale^2 (l-1) + 1), which falls like 1/sqrt(L).
     """
     check_choice("architecture", architecture, get_args(Architecture))
-    check_at_least(1, depth=depth)
+    check_counts(1, depth=depth)
     if architecture == "plain":
         return 0.5**depth
     shares = np.full(depth, scale**2)
@@ -37,7 +37,7 @@ def infinite_width_covariance(
     It carries K = Cov(z, z), A = Cov(dz/dx, z) and G = Cov(dz/dx, dz/dx) through the layers.
     """
     x = np.asarray(xs, float)
-    check_at_least(1, depth=depth)
+    check_counts(1, depth=depth)
     if x.ndim != 1 or len(np.unique(x)) < 2:
         raise LosslandError("xs must be a grid of two or more different inputs")
     moments: Moments = np.outer(x, x) + 1, np.tile(x, (len(x), 1)), np.ones((len(x), len(x)))

@@ -1,6 +1,6 @@
 """Charts: from a position on a line or a plane to the weights there."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -10,12 +10,16 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from ..engine.compiling import Traced, compiled
 from ..engine.losses import Weights
+from ..engine.problem import Problem
 from ..errors import LosslandError
 from ..params import trees
-from ..params.layout import is_statistic
+from ..params.layout import Axes, Layout
+from ..params.marks import is_trained, is_variance
 from ..params.trees import PyTree, Tensor
+from ..params.uses import Uses, read_uses
+from .scaling import scaling_of
+from .states import Floored, Least, MovingState, RecomputedState, on_weights
 
 # Arrays by their place in a list of weights.
 BySlot = dict[int, Array]
@@ -63,74 +67,58 @@ class Recalibrated:
         return found | dict(enumerate(state, start=self.parameters))
 
 
-class MovingState(NamedTuple):
-    """Statistics that move with the weights. Beyond the models a variance would go negative.
-
-    So each stops at its entry in `least`, by its path: the least that the models have.
-    """
-
-    origin: PyTree
-    directions: Sequence[PyTree]
-    least: Mapping[str, np.ndarray]
-
-
-class RecomputedState(NamedTuple):
-    statistics: Callable[[PyTree, PyTree], PyTree]
-    batch: PyTree
-
-
-class Floored(NamedTuple):
-    """Any other state, with floors for the variances that are kept among the parameters."""
-
-    state: PyTree
-    least: Mapping[str, np.ndarray]
-
-
-def recomputed(statistics: Callable[[PyTree, PyTree], PyTree], batch: PyTree) -> RecomputedState:
-    """A `state=` that is `statistics(params, batch)` at each point. For our nets that is `loss.calibrate`."""
-    return RecomputedState(statistics, batch)
-
-
 class Slice(NamedTuple):
-    """A chart with the state at its origin, what becomes of the statistics, and hashes of what decides it."""
+    """A chart, its `settings` (what becomes of the statistics, how it is scaled), and hashes of what decides it."""
 
     chart: Chart
-    state: PyTree
-    statistics: str
+    settings: dict[str, object]
     fingerprint: dict[str, str]
 
 
-def slice_through(params: PyTree, directions: Sequence[PyTree], state: PyTree, dims: int) -> Slice:
+def slice_through(problem: Problem, directions: Sequence[PyTree], state: PyTree, dims: int, axes: Axes | None) -> Slice:
     """The line or plane that `surface` is given."""
+    params, uses = problem.model.params, read_uses(problem.traced().program, problem.model.trained)
     state, least = state if isinstance(state, Floored) else (state, {})
     _check_count(directions, dims)
-    leaves = trees.numeric_leaves(params)
-    steps = [trees.aligned(params, one, f"direction {axis}") for one, axis in zip(directions, "xy", strict=False)]
+    leaves, names = trees.numeric_leaves(params), [f"direction {axis}" for axis in "xy"[:dims]]
+    steps = [trees.aligned(params, one, name) for one, name in zip(directions, names, strict=True)]
     if all(step is None for step in steps[0]):
         raise LosslandError("the parameters hold no floating-point number; convert them to floats")
-    floors = [least.get(leaf.path) for leaf in leaves]
+    layout = Layout(params, axes, uses)
+    scaling = [scaling_of(leaves, own, layout, name) for own, name in zip(steps, names, strict=True)]
+    floors = [None if is_trained(leaf) else _floor(leaf, slot, least, uses) for slot, leaf in enumerate(leaves)]
     flat = _flat(leaves, steps, floors)
     chart: Chart = flat
     hashed: PyTree
     if isinstance(state, MovingState):
         state_steps = [trees.aligned(state.origin, one, "a state") for one in state.directions]
         _check_count(directions, len(state_steps))
-        state_leaves = trees.numeric_leaves(state.origin)
-        both = [own + others for own, others in zip(steps, state_steps, strict=True)]
-        chart = _flat(leaves + state_leaves, both, floors + [state.least.get(leaf.path) for leaf in state_leaves])
-        statistics, hashed, state = "moved", (trees.split(state.origin)[0], state_steps, state.least), state.origin
+        others = trees.numeric_leaves(state.origin)
+        theirs = {leaf.path: _floor(leaf, slot, state.least, uses) for slot, leaf in enumerate(others, len(leaves))}
+        both = [own + more for own, more in zip(steps, state_steps, strict=True)]
+        chart = _flat(leaves + others, both, [*floors, *theirs.values()])
+        statistics, hashed = "moved", (trees.split(state.origin)[0], state_steps, theirs)
     elif isinstance(state, RecomputedState):
-        chart = Recalibrated(flat, state.batch, _on_weights(state.statistics, params), len(leaves))
-        statistics, hashed, state = "recomputed", state.batch, state_of(state, params)
+        chart = Recalibrated(flat, state.batch, on_weights(state.statistics, params), len(leaves))
+        statistics, hashed = "recomputed", state.batch
     else:
-        statistics = "moved" if any(is_statistic(leaves[slot]) for slot in flat.steps) else "frozen"
+        statistics = "frozen" if all(is_trained(leaves[slot]) for slot in flat.steps) else "moved"
         hashed = trees.split(state)[0]
     fingerprint = {
         "weights": trees.digest(trees.split(params)[0]),
         "state": statistics + trees.digest(hashed),
         "directions": trees.digest(steps),
     }
-    return Slice(chart, state, statistics, fingerprint)
+    return Slice(chart, {"statistics": statistics, "scaling": scaling}, fingerprint)
+
+
+def _floor(leaf: trees.Leaf, slot: int, least: Least, uses: Uses) -> np.ndarray | None:
+    """A variance is state that is named so, or whose root the loss takes. Without models to go by, it stops at 0."""
+    if not leaf.is_float or not (is_variance(leaf) or slot in uses.variances) or np.iscomplexobj(leaf.value):
+        return None
+    if leaf.path in least or np.min(leaf.value, initial=0) < 0:
+        return least.get(leaf.path)
+    return np.zeros(leaf.shape, np.float32)
 
 
 def _check_count(directions: Sequence[PyTree], dims: int) -> None:
@@ -148,20 +136,3 @@ def _flat(leaves: Sequence[trees.Leaf], steps: Sequence[Sequence[Tensor]], least
             if floor is not None:
                 floors[slot] = trees.laid_out_like(floor, leaf.value)
     return Flat(moving, floors)
-
-
-def _on_weights(statistics: Callable[[PyTree, PyTree], PyTree], like: PyTree) -> Callable[[Weights, PyTree], Partial]:
-    """`statistics` on flat parameters. Its result's leaves are the state's arrays, and calling it gives the state."""
-    params_from = trees.split(like)[1]
-
-    def flat(parameters: Weights, batch: PyTree) -> Partial:
-        arrays, state_from = trees.split(statistics(params_from(parameters), batch))
-        return Partial(state_from, arrays)
-
-    return flat
-
-
-def state_of(state: RecomputedState, params: PyTree) -> PyTree:
-    """The statistics of these parameters."""
-    arguments = trees.split(params)[0], state.batch
-    return compiled(Traced(_on_weights(state.statistics, params), *arguments), arguments)(*arguments)()

@@ -24,38 +24,65 @@ class Draw(Protocol):
     def estimate(self, values: np.ndarray) -> Estimate:
         """From `values` (examples, columns) of the order's first part."""
 
+    def weights_of(self, count: int) -> np.ndarray:
+        """Of the order's first examples."""
+
 
 class CommonDraw:
-    """One random order of all examples, with each stratum spread evenly along it. Its first parts are the pools."""
+    """One random order of the examples, with each stratum spread evenly along it. Its first parts are the pools.
 
-    def __init__(self, size: int, strata: np.ndarray | None, seed: ArrayLike) -> None:
+    Under sample weights it is priority sampling: an example's chance follows its weight, and one without is left out.
+    """
+
+    def __init__(
+        self, size: int, strata: np.ndarray | None, seed: ArrayLike, weights: np.ndarray | None = None
+    ) -> None:
         """`strata` are numbered from 0."""
         rng = np.random.default_rng(np.asarray(seed, np.uint32))
         # The smallest type sorts fastest.
         labels = np.zeros(size, np.uint8) if strata is None else strata.astype(np.min_scalar_type(strata.max()))
-        self.sizes = np.bincount(labels)
         shuffled = rng.permutation(size)
+        if weights is not None:
+            shuffled = shuffled[weights[shuffled] > 0]
+            labels = (np.cumsum(np.bincount(labels, weights) > 0) - 1).clip(0).astype(labels.dtype)[labels]
+        self.size, self._counts = len(shuffled), np.bincount(labels[shuffled])
         by_stratum = shuffled[np.argsort(labels[shuffled], kind="stable")]
-        ranks = np.arange(size) - np.repeat(np.cumsum(self.sizes) - self.sizes, self.sizes)
-        places = ranks + rng.random(size)
-        lots = np.where(ranks < SURE_PER_STRATUM, 0, places / np.repeat(self.sizes, self.sizes))
-        chosen = np.argsort(lots)
-        self._order = by_stratum[chosen]
-        # Along the order: each example's stratum, and its place among that stratum's, with a random fraction.
-        self.strata, self.places = labels[self._order], places[chosen]
+        ranks = np.arange(self.size) - np.repeat(np.cumsum(self._counts) - self._counts, self._counts)
+        lots = (ranks + rng.random(self.size)) / np.repeat(self._counts, self._counts)
+        relative = np.ones(self.size) if weights is None else weights[by_stratum] * (self.size / weights.sum())
+        chosen = np.argsort(np.where(ranks < SURE_PER_STRATUM, 0, lots / relative))
+        self._order, self._is_weighted = by_stratum[chosen], weights is not None
+        # Along the order: each example's stratum, its lot from 0 to 1, and its weight, which is 1 on average.
+        self.strata, self.lots, self.weights = labels[self._order], lots[chosen], relative[chosen]
+        self.sizes = np.bincount(self.strata, self.weights)
 
     def examples(self, start: int, stop: int) -> np.ndarray:
         return self._order[start:stop]
 
+    def sure_shares(self, count: int) -> np.ndarray:
+        """For each of the first examples, the lot under which it is drawn in any case."""
+        return SURE_PER_STRATUM / self._counts[self.strata[:count]]
+
+    def priorities(self, count: int) -> np.ndarray:
+        """Each of the first examples' weight, over the least that made an example certain to be among them."""
+        if count == self.size:
+            return self.weights / self.weights.min()
+        return self.weights[:count] * self.lots[count] / self.weights[count]
+
     def chances(self, count: int) -> np.ndarray:
         """The chance that each of the first `count` examples had of being among them."""
+        if self._is_weighted:
+            return np.minimum(np.maximum(self.priorities(count), self.sure_shares(count)), 1)
         strata = self.strata[:count]
         return (np.bincount(strata) / self.sizes)[strata]
 
     def estimate(self, values: np.ndarray) -> Estimate:
         count = len(values)
-        drawn = Drawn(self.strata[:count], self.chances(count), np.zeros((count, 0)))
+        drawn = Drawn(self.strata[:count], self.chances(count), np.zeros((count, 0)), self.weights[:count])
         return estimate(values, drawn, Population(self.sizes))
+
+    def weights_of(self, count: int) -> np.ndarray:
+        return self.weights[:count]
 
     def deviations(self, values: np.ndarray) -> np.ndarray:
         """The first examples' values (examples, columns), each less its stratum's mean."""
@@ -77,19 +104,22 @@ class GuidedDraw:
         varies = spread > 0
         self._controls, deviations = anchors[:, varies] / spread[varies], deviations[:, varies] / spread[varies]
         self._in_pool = common.chances(self._pool)
-        self._population = _population(common.sizes, self._controls, deviations, self._in_pool)
+        self._population = _population(common, self._controls, deviations)
 
-        self._weights = _LEAST_WEIGHT + _oddness(deviations)
-        strata, places = common.strata[: self._pool], common.places[: self._pool]
-        counts = np.bincount(strata)[strata]
-        self._sure = SURE_PER_STRATUM / counts
+        # The pool could not draw a heavy example more often than once, so this order makes up for that.
+        self._weights = (_LEAST_WEIGHT + _oddness(deviations)) * np.maximum(common.priorities(self._pool), 1)
+        self._sure, lots = common.sure_shares(self._pool) / self._in_pool, common.lots[: self._pool] / self._in_pool
         # Every cell starts from the same lots, so that neighbours err alike and the picture has no false grain.
-        self._priority = np.where(places < SURE_PER_STRATUM, 0, places / counts / self._weights)
+        self._priority = np.where(lots < self._sure, 0, lots / self._weights)
         self._order = np.argsort(self._priority)
 
     def examples(self, start: int, stop: int) -> np.ndarray:
         within = self._common.examples(0, self._pool)[self._order[start:stop]]
         return np.concatenate([within, self._common.examples(max(start, self._pool), stop)])
+
+    def weights_of(self, count: int) -> np.ndarray:
+        weights = self._common.weights
+        return np.concatenate([weights[self._order[:count]], weights[self._pool : count]])
 
     def estimate(self, values: np.ndarray) -> Estimate:
         count = len(values)
@@ -101,20 +131,24 @@ class GuidedDraw:
         threshold = self._priority[self._order[count]]
         chances = np.minimum(np.maximum(threshold * self._weights, self._sure), 1)
         taken = self._order[:count]
-        drawn = Drawn(self._common.strata[taken], (chances * self._in_pool)[taken], self._controls[taken])
+        common = self._common
+        drawn = Drawn(
+            common.strata[taken], (chances * self._in_pool)[taken], self._controls[taken], common.weights[taken]
+        )
         return estimate(values, drawn, self._population)
 
 
-def _population(sizes: np.ndarray, controls: np.ndarray, deviations: np.ndarray, chances: np.ndarray) -> Population:
+def _population(common: CommonDraw, controls: np.ndarray, deviations: np.ndarray) -> Population:
     """What a pool says of its controls' means over all the data."""
-    errors = deviations * (np.sqrt(1 - chances) / chances / sizes.sum())[:, None]
+    chances, weights = common.chances(len(controls)), common.weights[: len(controls)]
+    errors = deviations * (weights * np.sqrt(1 - chances) / chances / common.size)[:, None]
     covariance = errors.T @ errors
     seen = np.diag(covariance)
     if seen.any():
         # One factor for all. Slopes of opposite signs cancel in the covariance, and would not if each had its own.
         covariance *= np.median(sum_with_tail(errors**2)[seen > 0] / seen[seen > 0])
-    means, spread = (1 / chances) @ controls / sizes.sum(), deviations.T @ deviations / len(deviations)
-    return Population(sizes, means, covariance, spread)
+    means, spread = common.estimate(controls).mean, deviations.T @ deviations / len(deviations)
+    return Population(common.sizes, means, covariance, spread)
 
 
 def _oddness(deviations: np.ndarray) -> np.ndarray:

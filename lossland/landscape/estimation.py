@@ -21,7 +21,7 @@ _STEEPEST_TAIL = 2
 
 
 class Population(NamedTuple):
-    """The size of each stratum, and what a pool says of the controls.
+    """The size of each stratum, as its examples' total weight, and what a pool says of the controls.
 
     That is their means over all examples, the covariance of those means' errors, and their covariance over examples.
     """
@@ -33,11 +33,12 @@ class Population(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """For each drawn example: its stratum, the chance that it had of being drawn, and its controls."""
+    """For each drawn example: its stratum, the chance that it had of being drawn, its controls and its weight."""
 
     strata: np.ndarray
     chances: np.ndarray
     controls: np.ndarray
+    weights: np.ndarray
 
 
 class Estimate(NamedTuple):
@@ -57,9 +58,9 @@ def stratum_means(values: np.ndarray, strata: np.ndarray, weights: np.ndarray | 
 
 def estimate(values: np.ndarray, drawn: Drawn, population: Population) -> Estimate:
     """`values` are (drawn, columns). The variance has two phases: these examples, and the controls' own error."""
-    strata, total = drawn.strata, population.sizes.sum()
-    # How many undrawn examples each drawn one stands for. A sure one keeps a trace, so that no stratum is empty.
-    stands_for = np.maximum(1 / drawn.chances - 1, 1e-12)
+    strata, weights, total = drawn.strata, drawn.weights, population.sizes.sum()
+    # How much undrawn weight each drawn one stands for. A sure one keeps a trace, so that no stratum is empty.
+    stands_for = weights * np.maximum(1 / drawn.chances - 1, 1e-12)
     value_means = stratum_means(values, strata, stands_for)
     control_means = stratum_means(drawn.controls, strata, stands_for)
     y, x = values - value_means[strata], drawn.controls - control_means[strata]
@@ -72,16 +73,16 @@ def estimate(values: np.ndarray, drawn: Drawn, population: Population) -> Estima
     leverage = share + np.sum(solved * x, axis=1)
     left_out = (y - x @ slopes) / np.maximum(1 - leverage, 1e-6)[:, None]
 
-    undrawn = population.sizes - np.bincount(strata)
-    undrawn_x = total * population.control_means - population.sizes @ control_means - x.sum(axis=0)
+    undrawn = population.sizes - np.bincount(strata, weights)
+    undrawn_x = total * population.control_means - population.sizes @ control_means - weights @ x
     predicted = undrawn @ value_means + undrawn_x @ slopes
-    mean = (values.sum(axis=0) + predicted + stands_for @ left_out) / total
+    mean = (weights @ values + predicted + stands_for @ left_out) / total
 
     influence = share * undrawn[strata] + solved @ undrawn_x
-    variance = sum_with_tail((influence**2 + stands_for)[:, None] * left_out**2)
+    variance = sum_with_tail((influence**2 + weights * stands_for)[:, None] * left_out**2)
     # A metric of zeros and ones may have shown only one of them.
     is_binary = np.all((values == 0) | (values == 1), axis=0)
-    variance += is_binary * np.mean(stands_for**2 + stands_for)
+    variance += is_binary * np.mean(stands_for**2 + weights * stands_for)
     inherited = np.sum(slopes * (population.control_error @ slopes), axis=0)
     explained = np.sum(slopes * (population.control_spread @ slopes), axis=0)
     return Estimate(mean, variance / total**2 + inherited, explained)

@@ -15,13 +15,19 @@ from .scan import Finding, Stage, pending
 
 
 class Exact:
+    """`with_errors` gives the result the variables of a sampled one, with errors of zero."""
+
     scratch: Sequence[str] = ()
 
-    def __init__(self, problem: Problem, mover: Mover, grid: Grid) -> None:
+    def __init__(self, problem: Problem, mover: Mover, grid: Grid, with_errors: bool) -> None:
         self._problem, self._mover, self._grid = problem, mover, grid
         self._stacking = problem.stacking(grid.size, mover.moved_bytes)
-        self.variables = list(problem.names)
-        self.settings: dict[str, object] = {"rtol": None, "atol": None}
+        self._errors = [f"{name}_stderr" for name in problem.names if with_errors]
+        self.variables = [*problem.names, *self._errors]
+
+    def probe(self, points: np.ndarray) -> list[float]:
+        """Nothing: its finished points can be computed again."""
+        return []
 
     def stages(self, result: xr.Dataset) -> Iterator[Stage]:
         left, size = pending(result, self._grid.coarse_to_fine()), self._stacking.points
@@ -48,5 +54,6 @@ class Exact:
         yield Stage("surface", self._grid.size, self._grid.size - len(left), findings)
 
     def _named(self, means: np.ndarray) -> Arrays:
-        counts = np.full(len(means), self._problem.data.size)
-        return {**dict(zip(self.variables, means.T, strict=True)), "examples": counts}
+        named = dict(zip(self._problem.names, means.T, strict=True))
+        errors = dict.fromkeys(self._errors, np.zeros(len(means)))
+        return {**named, **errors, "examples": np.full(len(means), self._problem.data.examples)}

@@ -54,6 +54,17 @@ class Grid:
         level[self.centre()] = -1
         return np.argsort(level, axis=None, kind="stable")
 
+    def spread(self, points: np.ndarray, count: int) -> np.ndarray:
+        """Up to `count` of these points: the nearest to the origin, and then each the farthest from those before."""
+        extents = [np.ptp(values) or 1 for values in self.coords.values()]
+        positions, chosen = self.position(points) / extents[::-1], list[int]()
+        distances = -np.linalg.norm(positions, axis=-1)
+        for _ in range(min(count, len(points))):
+            chosen.append(int(distances.argmax()))
+            from_last = np.linalg.norm(positions - positions[chosen[-1]], axis=-1)
+            distances = from_last if len(chosen) == 1 else np.minimum(distances, from_last)
+        return points[chosen]
+
     def blank(self, names: Sequence[str], attrs: dict[str, Any]) -> xr.Dataset:
         """A result in which no point is computed yet."""
         variables: dict[str, Any] = {name: (self.dims, np.full(self.shape, np.nan)) for name in names}

@@ -1,6 +1,7 @@
 """Numbers that summarise a surface, a curve or a training run."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import xarray as xr
 
 from ..engine.batches import Data
 from ..engine.losses import Loss
-from ..errors import LosslandError, check_at_least
+from ..errors import LosslandError, check_counts
 from ..params.trees import PyTree, Tensor
 from ..store.results import provenance
 from .directions import random_directions
@@ -22,7 +23,7 @@ def _finished_loss(result: xr.Dataset, *dims: str) -> xr.DataArray:
         raise LosslandError(f"this measure needs a loss with dims {dims}; got {result['loss'].dims}")
     if "examples" in result and (result["examples"] == 0).any():
         raise LosslandError("the result is unfinished; run the same call again to finish it")
-    return result["loss"].sortby(list(dims)).transpose(*dims)
+    return result["loss"].drop_duplicates(...).sortby(list(dims)).transpose(*dims)
 
 
 def basin_area(result: xr.Dataset, below: float) -> float:
@@ -31,10 +32,11 @@ def basin_area(result: xr.Dataset, below: float) -> float:
     return float((loss < below).mean())
 
 
-def nonconvex_share(result: xr.Dataset, tolerance: float = 1e-3) -> float:
-    """The share of inner points where the slice's 2x2 Hessian, by differences, has a negative eigenvalue.
+def nonconvex_share(result: xr.Dataset, tolerance: float = 2e-6) -> float:
+    """The share of inner points that lie above the straight line between two opposite neighbours.
 
-    Negative means below `-tolerance` times the larger eigenvalue's size, and beyond float32 rounding.
+    That proves that the slice is not convex, at any spacing. The axes and the diagonals are tried. A point must
+    lie above by more than rounding: `tolerance` times the sizes of the three losses and of the median one.
     Points beside a diverged one are left out. A slice can be convex where the loss is not.
     """
     if "loss_stderr" in result and (result["loss_stderr"] > 0).any():
@@ -42,17 +44,31 @@ def nonconvex_share(result: xr.Dataset, tolerance: float = 1e-3) -> float:
     loss = _finished_loss(result, "y", "x")
     if min(loss.shape) < 3:
         raise LosslandError(f"convexity needs three or more points each way; got {loss.shape}")
-    z, x, y = loss.values.astype(float), loss["x"].values, loss["y"].values[:, None]
-    span_x, span_y = x[2:] - x[:-2], y[2:] - y[:-2]
-    with np.errstate(invalid="ignore"):
-        xx = 2 * np.diff(np.diff(z, axis=1) / np.diff(x), axis=1)[1:-1] / span_x
-        yy = 2 * np.diff(np.diff(z, axis=0) / np.diff(y, axis=0), axis=0)[:, 1:-1] / span_y
-        xy = (z[2:, 2:] - z[2:, :-2] - z[:-2, 2:] + z[:-2, :-2]) / (span_x * span_y)
-        middle, radius = (xx + yy) / 2, np.hypot((xx - yy) / 2, xy)
-        rounding = 32 * np.finfo(np.float32).eps * np.abs(z[1:-1, 1:-1]) / np.minimum(span_x, span_y) ** 2
-        negative = middle - radius < -tolerance * (np.abs(middle) + radius) - rounding
-    known = np.isfinite(radius)
-    return float(negative[known].mean()) if known.any() else np.nan
+    z = np.where(np.isfinite(loss.values), loss.values.astype(float), np.nan)
+    windows = np.lib.stride_tricks.sliding_window_view(z, (3, 3))
+    known = np.isfinite(windows).all(axis=(2, 3))
+    if not known.any():
+        return np.nan
+    typical, middle, above = np.nanmedian(np.abs(z)), windows[..., 1, 1], np.zeros_like(known)
+    across, up = _share_of_the_way(loss["x"].values)[None], _share_of_the_way(loss["y"].values)[:, None]
+    # On an uneven grid, a point may lie off the line between its diagonal neighbours.
+    lines = [
+        (windows[..., 1, 0], windows[..., 1, 2], across, across),
+        (windows[..., 0, 1], windows[..., 2, 1], up, up),
+        (windows[..., 0, 0], windows[..., 2, 2], across, up),
+        (windows[..., 2, 0], windows[..., 0, 2], across, 1 - up),
+    ]
+    for start, end, share, same_share in lines:
+        rounding = tolerance * (np.abs([start, middle, end]).max(axis=0) + typical)
+        is_on_line = np.isclose(share, same_share, rtol=0, atol=1e-9 + tolerance / 2)
+        above |= is_on_line & (middle - (start + share * (end - start)) > rounding)
+    return float(above[known].mean())
+
+
+def _share_of_the_way(positions: np.ndarray) -> np.ndarray:
+    """For each inner position, from the one before it to the one after."""
+    positions = positions.astype(float)
+    return (positions[1:-1] - positions[:-2]) / (positions[2:] - positions[:-2])
 
 
 def loss_barrier(result: xr.Dataset, start: float = 0.0, end: float = 1.0) -> float:
@@ -83,15 +99,17 @@ def over_directions(
 
     One slice is one draw of a random quantity: report the spread beside any number taken from it.
     """
-    check_at_least(2, draws=draws)
+    check_counts(2, draws=draws)
     layout: dict[str, Any] = {name: options.pop(name) for name in ("norm", "axes", "freeze") if name in options}
+    draw = partial(random_directions, loss=loss, data=data, state=options.get("state"), **layout)
     count = 1 if options.get("y") is None else 2
     slices = [
-        surface(loss, params, data, random_directions(one, params, count, **layout), **options)
+        surface(loss, params, data, draw(one, params, n=count), axes=layout.get("axes"), **options)
         for one in jax.random.split(key, draws)
     ]
     values = {name: ("draw", [measure(one) for one in slices]) for name, measure in measures.items()}
-    return xr.Dataset(values, attrs=provenance("sweep", {"key": jax.random.key_data(key), **layout}))
+    settings = {"key": jax.random.key_data(key), **layout}
+    return xr.Dataset(values, attrs=provenance("sweep", settings, slices[0].attrs["matmul_precision"]))
 
 
 def steps_to_reach(losses: Tensor, target: float, window: int = 20) -> jax.Array:

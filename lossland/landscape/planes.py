@@ -12,13 +12,13 @@ import xarray as xr
 from ..engine.batches import Data
 from ..engine.losses import Loss, Model
 from ..engine.problem import open_problem
-from ..errors import LosslandError, check_at_least
+from ..errors import LosslandError, check_counts
 from ..params import trees
-from ..params.layout import is_statistic
+from ..params.marks import is_trained
 from ..params.trees import PyTree
 from ..store import results
-from .charts import Floored, MovingState, RecomputedState, state_of
 from .directions import still
+from .states import Floored, Least, MovingState, state_at_origin
 from .surfaces import surface
 
 _MARGIN = 0.25
@@ -54,9 +54,10 @@ class Plane:
             reach = _MARGIN * max(np.ptp(along), np.ptp(self.positions, axis=0).max() / 2)
             options.setdefault(axis, _through_zero(along.min() - reach, along.max() + reach, points, len(axes) == 1))
         state = options.pop("state", self.state)
-        floored = Floored(state, _least_variances(self.path, marked_only=True))
+        floored = Floored(state, _least(self.path, untrained_only=True))
+        own_losses = self._own_losses(loss, data, state, options)
         result = surface(loss, self.origin, data, self.directions, state=floored, **options)
-        result["path_loss"] = "snapshot", self._own_losses(loss, data, state, options)
+        result["path_loss"] = "snapshot", own_losses
         result["path_distance"] = "snapshot", self.distances
         for axis, along, label in zip(axes, self.positions.T, self.labels, strict=True):
             result[f"path_{axis}"], result[axis].attrs["long_name"] = ("snapshot", along), label
@@ -68,7 +69,7 @@ class Plane:
         """A model without a state of its own takes the one that the surface had."""
         states = self.states
         if states[0] is None:
-            states = [state_of(state, model) if isinstance(state, RecomputedState) else state for model in self.path]
+            states = [state_at_origin(state, model) for model in self.path]
         models = [Model(loss, params, own) for params, own in zip(self.path, states, strict=True)]
         settings = {name: options[name] for name in ("batch_size", "precision", "devices") if name in options}
         with open_problem(models[0], data, **settings) as problem:
@@ -77,7 +78,7 @@ class Plane:
 
 def _through_zero(low: float, high: float, points: int, and_one: bool) -> np.ndarray:
     """About `points` even steps that cover the range, and meet the models at 0 and, on a line, at 1."""
-    check_at_least(2, points=points)
+    check_counts(2, points=points)
     step = (high - low) / (points - 1)
     step = 1 / math.ceil(1 / step) if and_one else step
     return step * np.arange(math.floor(low / step), math.ceil(high / step) + 1)
@@ -144,8 +145,12 @@ def _states(path: Sequence[PyTree], states: Sequence[PyTree] | None) -> Sequence
 def _flat(like: PyTree, tree: PyTree, what: str) -> np.ndarray:
     """The trained numbers. Running statistics have no part in the geometry."""
     pairs = zip(trees.numeric_leaves(like), trees.aligned(like, tree, what), strict=True)
-    trained = [np.asarray(value).ravel() for leaf, value in pairs if leaf.is_float and not is_statistic(leaf)]
-    return np.concatenate(trained, dtype=float)
+    trained = [
+        trees.as_reals(np.asarray(value, complex if np.iscomplexobj(leaf.value) else None))
+        for leaf, value in pairs
+        if is_trained(leaf)
+    ]
+    return np.concatenate([array.ravel() for array in trained], dtype=float)
 
 
 def _offsets(models: Sequence[PyTree], origin: PyTree, what: str) -> tuple[np.ndarray, float]:
@@ -178,9 +183,9 @@ def _mixed(models: Sequence[PyTree], origin: PyTree, mixture: np.ndarray) -> PyT
         if base is None:
             values.append(still(leaf))
         else:
-            offsets = np.array(others, float) - np.asarray(base)
+            offsets = np.array(others, np.result_type(base.dtype, float)) - np.asarray(base)
             values.append(trees.laid_out_like(np.tensordot(mixture, offsets, 1).astype(base.dtype), base))
-    return jax.tree.unflatten(jax.tree.structure(origin), values)
+    return trees.builder(origin)(values)
 
 
 def _spanned(
@@ -199,18 +204,13 @@ def _spanned(
     if states[at] is None:
         return plane
     steps = [_mixed(states, states[at], mixture) for mixture in mixtures]
-    return replace(plane, state=MovingState(states[at], steps, _least_variances(states)))
+    return replace(plane, state=MovingState(states[at], steps, _least(states)))
 
 
-def _least_variances(models: Sequence[PyTree], marked_only: bool = False) -> dict[str, np.ndarray]:
-    return {
+def _least(models: Sequence[PyTree], untrained_only: bool = False) -> Least:
+    least = {
         same[0].path: np.min([np.asarray(leaf.value) for leaf in same], axis=0)
-        for same in zip(*map(trees.leaves, models), strict=True)
-        if same[0].is_float and _may_be_variance(same) and (not marked_only or is_statistic(same[0]))
+        for same in zip(*map(trees.numeric_leaves, models), strict=True)
+        if same[0].is_float and np.isrealobj(same[0].value) and not (untrained_only and is_trained(same[0]))
     }
-
-
-def _may_be_variance(same: Sequence[trees.Leaf]) -> bool:
-    # An Equinox state does not name its arrays.
-    unnamed = any(trees.derives_from(owner, "equinox", "State") for owner in same[0].owners)
-    return "var" in same[0].path.split("/")[-1] or (unnamed and all(np.min(leaf.value) > 0 for leaf in same))
+    return {path: values for path, values in least.items() if (values >= 0).all()}

@@ -1,7 +1,7 @@
 """Sampled surfaces: the sampler's plan, carried out by a problem's workers."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -23,10 +23,35 @@ from .scan import Finding, Stage, pending
 
 # A task's points are saved together. This many hold the whole of a usual cell.
 _POINTS_PER_TASK = 40
+# As many as the smallest sample, so that the probe costs no more than its points do.
+_PROBED_EXAMPLES = 96
 # The anchors' values (examples, metrics), one after another, with each one's point and count of examples.
 _POOLS = ("pool_values", "pool_points", "pool_sizes")
 # What release 0.1 kept instead. Its finished points stand, and the pools are computed again.
 _FORMER_POOLS = ("anchor_losses", "anchor")
+
+
+class Request(NamedTuple):
+    """What decides a sample. `strata` are numbered from 0, and sizes are multiples of `step`."""
+
+    tolerance: Tolerance
+    strata: np.ndarray | None
+    seed: Array
+    step: int
+
+    @classmethod
+    def of(
+        cls, problem: Problem, tolerance: Tolerance, strata: ArrayLike | None, key: Array | None, batch_size: int | None
+    ) -> Self:
+        seed = jax.random.key_data(jax.random.key(0) if key is None else key)
+        labels = None if strata is None else numbered_strata(strata, problem.data.examples)
+        step = batch_size or min(problem.batch_size, problem.workers.schedule.sample_step)
+        return cls(tolerance, labels, seed, step)
+
+    @property
+    def settings(self) -> dict[str, object]:
+        strata = None if self.strata is None else trees.digest(self.strata)
+        return {**self.tolerance._asdict(), "key": self.seed, "batch_size": self.step, "strata": strata}
 
 
 class _CellPart(NamedTuple):
@@ -39,29 +64,25 @@ class Sampled:
 
     scratch: Sequence[str] = (*_POOLS, *_FORMER_POOLS)
 
-    def __init__(
-        self,
-        problem: Problem,
-        mover: Mover,
-        grid: Grid,
-        tolerance: Tolerance,
-        strata: ArrayLike | None,
-        key: Array | None,
-        batch_size: int | None,
-    ) -> None:
-        problem.check_separable()
+    def __init__(self, problem: Problem, mover: Mover, grid: Grid, request: Request) -> None:
         self._problem, self._mover, self._lattice = problem, mover, Lattice(grid)
-        schedule, size = problem.workers.schedule, problem.data.size
-        step = batch_size or min(problem.batch_size, schedule.sample_step)
-        seed = jax.random.key_data(jax.random.key(0) if key is None else key)
-        labels = None if strata is None else numbered_strata(strata, size)
-        self._sampler = Sampler(self._lattice, CommonDraw(size, labels, seed), tolerance, step, len(problem.names))
+        schedule, size, step = problem.workers.schedule, problem.data.size, request.step
+        common = CommonDraw(size, request.strata, request.seed, problem.sample_weights)
+        self._sampler = Sampler(self._lattice, common, request.tolerance, step, len(problem.names))
         self._stacking = problem.stacking(min(grid.size, _POINTS_PER_TASK), mover.moved_bytes, step)
         self._task_size = max(1, min(_POINTS_PER_TASK, schedule.moved_bytes // max(mover.moved_bytes, 1)))
         self._pools: dict[int, np.ndarray] = {}
         self.variables = [*problem.names, *(f"{name}_stderr" for name in problem.names)]
-        self.settings: dict[str, object] = {**tolerance._asdict(), "key": seed, "batch_size": step}
-        self.settings["strata"] = None if labels is None else trees.digest(labels)
+
+    def probe(self, points: np.ndarray) -> list[float]:
+        """Each metric's sum over the first examples of the common order, at each of these points."""
+        home, step = self._problem.workers.home, self._sampler.step
+        examples = self._sampler.common.examples(0, _PROBED_EXAMPLES)
+        groups = (
+            self._mover.points(group, self._stacking, home) for group in _in_groups(points, self._stacking.points)
+        )
+        values = np.concatenate([self._problem.values(group, examples, step, home) for group in groups])
+        return np.abs(values).sum(axis=1, dtype=float).ravel().tolist()
 
     def stages(self, result: xr.Dataset) -> Iterator[Stage]:
         """Anchors are replayed from their stored pools, so a resumed run makes the plan of an unbroken one."""

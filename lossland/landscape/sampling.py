@@ -76,7 +76,7 @@ class Sampler:
 
     def __init__(self, lattice: Lattice, common: CommonDraw, tolerance: Tolerance, step: int, metrics: int = 1) -> None:
         self.lattice, self.common, self.tolerance, self.step = lattice, common, tolerance, step
-        self.size = int(common.sizes.sum())
+        self.size = common.size
         self._pilot = max(_PILOT, (SURE_PER_STRATUM + 1) * len(common.sizes))
         has_scout = lattice.points >= _LEAST_POINTS_FOR_SCOUT
         self._scouts = lattice.anchors[:1].tolist() if has_scout else []
@@ -152,7 +152,7 @@ class Sampler:
         """From `values` (examples, points, metrics). One NaN or infinite loss settles a mean."""
         count, wide = len(values), values.astype(float)
         with np.errstate(invalid="ignore", over="ignore"):
-            mean = wide.mean(axis=0)
+            mean = np.average(wide, axis=0, weights=design.draw.weights_of(count))
             variance, explained, finite = np.zeros_like(mean), np.zeros_like(mean), np.isfinite(mean)
             if count < self.size:
                 known = wide[:, finite]

@@ -1,5 +1,6 @@
 """The one driver that fills a grid, shows progress, saves and resumes."""
 
+import json
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -12,10 +13,14 @@ from ..engine.problem import Problem
 from ..errors import FilePath
 from ..params import trees
 from ..progress import progress_bar
-from ..store.journal import PROBED_EXAMPLES, Journal, changed_loss, check_same_loss, open_journal, result_form
+from ..store.journal import Journal, open_journal, result_form
+from ..store.sameness import PROBED_EXAMPLES, changed_loss, check_probe, has_same_program
 from .charts import Slice
 from .grids import Grid
 from .mover import Mover
+
+# How many finished points are computed again to check a resumed run's loss.
+_RECHECKED = 7
 
 
 class Finding(NamedTuple):
@@ -39,6 +44,9 @@ class Method(Protocol):
     """A way to compute a grid's points. `scratch` names the variables that only an unfinished result holds."""
 
     scratch: Sequence[str]
+
+    def probe(self, points: np.ndarray) -> list[float]:
+        """Numbers that show a change of the loss at these points, where its finished values cannot be checked."""
 
     def stages(self, result: xr.Dataset) -> Iterator[Stage]:
         """The work that is left, in order. Each stage is asked for once the last one's findings are in `result`."""
@@ -70,7 +78,7 @@ def scan(
     with open_journal(form, blank, out, overwrite, problem.workers.hosts) as journal:
         result = journal.work
         if out is not None:
-            _check_same_loss(journal, problem, mover, grid)
+            _check_same_loss(journal, method, problem, mover, grid)
         started = time.monotonic() - result.attrs.get("seconds", 0.0)
         stages = () if result["examples"].all() else method.stages(result)
         for stage in stages:
@@ -94,19 +102,21 @@ def _enter(result: xr.Dataset, finding: Finding) -> None:
         result.variables[name].values.flat[finding.points[new]] = values[new]
 
 
-def _check_same_loss(journal: Journal[xr.Dataset], problem: Problem, mover: Mover, grid: Grid) -> None:
-    """The probe lies at a corner, since different losses may well agree at the origin.
-
-    Hashes cannot always be compared, so an exact point is computed again as well.
-    """
-    stored, probe = journal.work, np.zeros(0)
-    if not problem.data.is_iterator:
+def _check_same_loss(journal: Journal[xr.Dataset], method: Method, problem: Problem, mover: Mover, grid: Grid) -> None:
+    """By the hashes of the programs or, where those cannot be compared, by points all over the grid."""
+    stored = journal.work
+    is_same = has_same_program(journal, problem)
+    check_probe(journal, problem, "spread_probe", method.probe(grid.spread(np.arange(grid.size), _RECHECKED)))
+    if is_same:
+        return
+    if json.loads(stored.attrs.get("probe", "[]")) and not problem.data.unpack:
+        # Release 0.1 kept the loss of the first examples at a corner.
         corner = mover.weights(grid.size - 1, problem.workers.home)
-        probe = problem.batch_means(np.arange(min(PROBED_EXAMPLES, problem.data.size)), corner)
-    check_same_loss(journal, problem, probe)
-    exact = (stored["examples"].values == problem.data.size) & np.isfinite(stored["loss"].values)
-    order = grid.coarse_to_fine()
-    for point in order[exact.flat[order]][-1:]:
+        check_probe(
+            journal, problem, "probe", problem.batch_means(np.arange(problem.data.size)[:PROBED_EXAMPLES], corner)
+        )
+    exact = (stored["examples"].values == problem.data.examples) & np.isfinite(stored["loss"].values)
+    for point in grid.spread(np.flatnonzero(exact), _RECHECKED):
         for name, value in zip(problem.names, problem.means_at(mover.everywhere(point)), strict=True):
-            if name in stored and not problem.contract.agree(stored[name].values.flat[point], value, scale=0):
+            if name in stored and not problem.contract.agree(stored[name].values.flat[point], value):
                 raise changed_loss(journal)

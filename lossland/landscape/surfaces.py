@@ -15,15 +15,17 @@ from ..engine.placement import Device
 from ..engine.problem import Problem, open_problem
 from ..engine.workers import Precision
 from ..errors import FilePath, LosslandError, LosslandWarning
+from ..params.layout import Axes
 from ..params.trees import PyTree
 from ..store.results import as_json, provenance
 from .charts import Slice, slice_through
 from .exact import Exact
 from .grids import Coordinates, Grid
 from .mover import Mover
-from .sampled import Sampled
+from .sampled import Request, Sampled
 from .sampling import Tolerance
 from .scan import fingerprint_of, scan
+from .states import state_at_origin
 
 
 def surface(
@@ -35,6 +37,7 @@ def surface(
     x: Coordinates,
     y: Coordinates | None = None,
     state: PyTree = None,
+    axes: Axes | None = None,
     batch_size: int | None = None,
     rtol: float | None = None,
     atol: float | None = None,
@@ -47,11 +50,15 @@ def surface(
     progress: bool = True,
     notes: Mapping[str, object] | None = None,
 ) -> xr.Dataset:
-    """The mean loss over `data` at `params + x*dx + y*dy`, with dims ("y", "x"), or ("x",) without `y`.
+    """The loss on all of `data` at `params + x*dx + y*dy`, with dims ("y", "x"), or ("x",) without `y`.
 
     `loss(params, batch)`, or `loss(params, batch, state)` if `state` is given, returns the batch's mean, one
-    value an example, or a dict of either with the key "loss". `data` is a pytree of arrays that share their
-    first axis, or a function that returns an iterator of batches.
+    value an example, or a dict of either with the key "loss". The key "sample_weight" weighs the examples. `data` is
+    a pytree of arrays that share their first axis, or a function that returns an iterator of batches. Any other
+    loss needs a `batch_size` that holds all the data, or `data=None`.
+
+    A direction that is filter-normalised along other axes than the loss has is refused, unless `axes` states them
+    as for `random_directions`.
 
     Without tolerances the result is exact, and costs one pass over the data a point. With `rtol` or `atol`,
     each point gets examples until its standard error, `loss_stderr`, is at most `atol + rtol*|loss|`;
@@ -64,16 +71,19 @@ def surface(
     grid, tolerance = Grid(x, y), Tolerance.given(rtol, atol)
     if tolerance is not None and callable(data):
         raise LosslandError("sampling needs random access: pass the data as arrays, not as an iterator")
-    cut = slice_through(params, directions, state, len(grid.dims))
-    with open_problem(Model(loss, params, cut.state), data, batch_size, precision, devices) as problem:
+    model = Model(loss, params, state_at_origin(state, params))
+    with open_problem(model, data, batch_size, precision, devices) as problem:
+        cut = slice_through(problem, directions, state, len(grid.dims), axes)
         if taken := {"x", "y", "examples"} & set(problem.names):
             raise LosslandError(f"a metric cannot be called {taken.pop()!r}: the result uses that name")
         mover = Mover(problem, cut.chart, grid)
-        if tolerance is None:
-            method: Exact | Sampled = Exact(problem, mover, grid)
+        request = None if tolerance is None else Request.of(problem, tolerance, strata, key, batch_size)
+        if request is None or problem.data.unpack:
+            method: Exact | Sampled = Exact(problem, mover, grid, with_errors=request is not None)
         else:
-            method = Sampled(problem, mover, grid, tolerance, strata, key, batch_size)
-        blank = grid.blank(method.variables, _attributes(problem, cut, grid, method.settings, notes or {}))
+            method = Sampled(problem, mover, grid, request)
+        sampling = request.settings if request else {"rtol": None, "atol": None}
+        blank = grid.blank(method.variables, _attributes(problem, cut, grid, sampling, notes or {}))
         result = scan(method, blank, problem, mover, grid, out=out, overwrite=overwrite, progress=progress)
     diverged = int(np.sum(~np.isfinite(result["loss"].values)))
     if diverged:
@@ -85,7 +95,7 @@ def surface(
 def _attributes(
     problem: Problem, cut: Slice, grid: Grid, method: Mapping[str, object], notes: Mapping[str, object]
 ) -> dict[str, Any]:
-    settings = {"batch_size": problem.batch_size, "data_size": problem.data.size, "statistics": cut.statistics}
+    settings = {"batch_size": problem.examples_per_batch, "data_size": problem.data.examples, **cut.settings}
     fingerprint = {**fingerprint_of(problem, cut, grid), **method, "the loss function's metrics": problem.names}
-    attributes = provenance("surface", {**notes, **settings, **method}, problem.workers.precision)
+    attributes = provenance("surface", {**notes, **settings, **method}, problem.precision)
     return attributes | {"fingerprint": as_json(fingerprint)}

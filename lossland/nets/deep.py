@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..errors import LosslandError, check_at_least, check_choice
+from ..errors import LosslandError, check_choice, check_counts
 from ..params.trees import PyTree, Tensor, Whole
 from .block import PLACEMENTS, Block, Layers
 from .layers import ACTIVATIONS, Activation, Mode, init_layer
@@ -129,7 +129,7 @@ class DeepMLP(BlockNet):
     output_activation: Activation = "linear"
 
     def __post_init__(self) -> None:
-        check_at_least(1, inputs=self.inputs, outputs=self.outputs, width=self.width)
+        check_counts(1, inputs=self.inputs, outputs=self.outputs, width=self.width)
         check_output_activation(self.output_activation)
         if self.depth < 2 or self.depth % 2:
             raise LosslandError(f"a DeepMLP has 2n+2 layers (2, 4, 6, ...); got depth {self.depth}")
@@ -202,7 +202,7 @@ class ConvNet(BlockNet):
     output_activation: Activation = "linear"
 
     def __post_init__(self) -> None:
-        check_at_least(1, channels=self.channels, outputs=self.outputs, width=self.width)
+        check_counts(1, channels=self.channels, outputs=self.outputs, width=self.width)
         check_output_activation(self.output_activation)
         if self.depth < 8 or (self.depth - 2) % 6:
             raise LosslandError(f"a ConvNet has 6n+2 layers (8, 14, 20, ...); got depth {self.depth}")

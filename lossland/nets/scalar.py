@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..errors import LosslandError, check_at_least, check_choice
+from ..errors import LosslandError, check_choice, check_counts
 from ..params.trees import PyTree, Scalar, Tensor, Whole
 from .layers import ACTIVATIONS, Conv, Dense, Norm, init_layer, normalise
 
@@ -32,7 +32,7 @@ class ScalarNet:
     outputs: int = 1
 
     def __post_init__(self) -> None:
-        check_at_least(1, depth=self.depth, width=self.width, outputs=self.outputs)
+        check_counts(1, depth=self.depth, width=self.width, outputs=self.outputs)
         check_choice("norm", self.norm, ("none", "centre", "batch"))
         if self.looks_linear and self.norm == "batch":
             # All units of a linear scalar net carry one signal, and rescaling them blows up rounding errors.

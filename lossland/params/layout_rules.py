@@ -1,10 +1,14 @@
-"""The conventions of lossland, Equinox, Flax, Haiku and plain pytrees for laying out a weight."""
+"""A weight's layout without the loss: what its layer declares, or else the conventions of Flax and Haiku.
+
+A convention may be wrong, which `surface` sees from the loss. It cannot see that a weight was wrongly held still.
+"""
 
 import re
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any, NamedTuple
 
-from .trees import Leaf, derives_from
+from .trees import Leaf, derives_from, is_variable
 
 _BIASES = {"bias", "biases", "offset"}
 _GAINS = {"scale", "scales", "gamma", "beta", "gain", "shift"}
@@ -41,45 +45,104 @@ def _transposed(layer_rank: int) -> Rule:
 
 
 def _words(leaf: Leaf) -> list[str]:
-    return re.findall(r"[a-z]+|\d+", leaf.names[-1].lower()) if leaf.names else []
+    return re.findall(r"[a-z]+|\d+", _parts(leaf)[-1].lower())
 
 
 def _layer_name(leaf: Leaf) -> str:
-    return leaf.names[-2].split("/")[-1].lower() if len(leaf.names) > 1 else ""
+    return ("", *_parts(leaf))[-2].lower()
+
+
+def _parts(leaf: Leaf) -> list[str]:
+    """A flat dict joins the names with dots or slashes."""
+    return re.split("[./]", leaf.path)
+
+
+def declared_rule(leaf: Leaf) -> Rule | None:
+    """The layout that the layer's own class fixes."""
+    owner = _owner(leaf)
+    if hasattr(type(owner), "fan_in_axes"):
+        declared = owner.fan_in_axes.get(leaf.names[-1], ())
+        return Rule(declared, len(declared) + 1, "declared by its layer") if declared else _STILL
+    rule = _nnx(owner) if derives_from(owner, "flax", "Module") else _equinox(owner)
+    return _STILL if rule and set(_words(leaf)) & _BIASES else rule
+
+
+def _owner(leaf: Leaf) -> Any:
+    return next((owner for owner in reversed(leaf.owners) if not is_variable(owner)), None)
 
 
 def rule_for(leaf: Leaf, trained: Sequence[Leaf]) -> Rule:
     """The layout of `leaf`, given all the trained leaves of its tree."""
     if len(leaf.shape) < 2:
         return _STILL
-    owner = next((o for o in reversed(leaf.owners) if not derives_from(o, "flax", "Variable")), None)
-    if hasattr(type(owner), "fan_in_axes"):
-        declared = owner.fan_in_axes.get(leaf.names[-1], ())  # type: ignore[union-attr]
-        return Rule(declared, len(declared) + 1, "declared by its layer") if declared else _STILL
-    words = set(_words(leaf))
-    siblings = [other for other in trained if other.names[:-1] == leaf.names[:-1] and other is not leaf]
-    if words & _BIASES or (words & _GAINS and not words & _WEIGHTS):
-        return _STILL
-    if any(_is_bias_of(leaf, other) for other in siblings):
-        return _STILL
-    if derives_from(owner, "flax", "Module") and (rule := _nnx(owner)):
+    if rule := declared_rule(leaf):
         return rule
+    if _is_named_still(leaf, trained):
+        if not _fits_a_weight(leaf, trained):
+            raise Unsettled("it is named like a bias or a scale, but its shape fits no weight beside it")
+        return _STILL
+    words = set(_words(leaf))
     if words & _EMBEDDINGS and not words & _WEIGHTS:
         return _outputs_first(2, "embedding")
     if any(derives_from(container, "equinox", "Module") for container in leaf.owners):
-        return _equinox(owner)
-    bias = next((other for other in siblings if _is_bias_of(other, leaf)), None)
+        raise Unsettled(f"it belongs to {type(_owner(leaf)).__name__}, not to a layer of equinox.nn")
+    bias = _bias_of(leaf, trained)
+    may_be_either = len(leaf.shape) == 2 and not _is_embedding(leaf) and (not bias or leaf.shape[0] == leaf.shape[1])
+    if may_be_either and (other := next((one for one in trained if _has_outputs_first(one, trained)), None)):
+        raise Unsettled(f"it may have its outputs first, as {other.path} has")
     return _from_bias(leaf, bias) if bias else _without_bias(leaf, trained)
 
 
-def _equinox(owner: Any) -> Rule:
+def _siblings(leaf: Leaf, trained: Sequence[Leaf]) -> list[Leaf]:
+    layer = _parts(leaf)[:-1]
+    start = layer[0] if layer else ""
+    near = (other for other in trained if other.names != leaf.names and other.path.startswith(start))
+    return [other for other in near if _parts(other)[:-1] == layer]
+
+
+def _bias_of(leaf: Leaf, trained: Sequence[Leaf]) -> Leaf | None:
+    return next((other for other in _siblings(leaf, trained) if _is_bias_of(other, leaf)), None)
+
+
+def _has_outputs_first(leaf: Leaf, trained: Sequence[Leaf]) -> bool:
+    if len(leaf.shape) != 2 or leaf.shape[0] == leaf.shape[1] or declared_rule(leaf):
+        return False
+    bias = _bias_of(leaf, trained)
+    return bias is not None and bias.shape in (leaf.shape[:1], (leaf.shape[0], 1))
+
+
+def _is_embedding(leaf: Leaf) -> bool:
+    return "weight" in _words(leaf) and bool(set(re.findall("[a-z]+", _layer_name(leaf))) & _EMBEDDINGS)
+
+
+def _is_named_still(leaf: Leaf, trained: Sequence[Leaf]) -> bool:
+    words = set(_words(leaf))
+    if words & _BIASES or (words & _GAINS and not words & _WEIGHTS):
+        return True
+    if any(_is_bias_of(leaf, other) for other in _siblings(leaf, trained)):
+        return True
+    if bias := _bias_of(leaf, trained):
+        return bias.shape == leaf.shape and set(leaf.shape[:-1]) != {1}
+    return "norm" in _layer_name(leaf) and "weight" in words
+
+
+def _fits_a_weight(leaf: Leaf, trained: Sequence[Leaf]) -> bool:
+    """Whether its axes are some of those of a weight in the nearest container that has any."""
+    sizes, parts = [size for size in leaf.shape[:-1] if size > 1] + [leaf.shape[-1]], _parts(leaf)
+    for shared in range(len(parts) - 1, -1, -1):
+        near = [other for other in trained if len(other.shape) > 1 and _parts(other)[:shared] == parts[:shared]]
+        if weights := [other.shape for other in near if not _is_named_still(other, trained)]:
+            return any(len(sizes) < len(shape) and tuple(sizes) in combinations(shape, len(sizes)) for shape in weights)
+    return False
+
+
+def _equinox(owner: Any) -> Rule | None:
     if derives_from(owner, "equinox", "Linear", "Embedding", "GRUCell", "LSTMCell"):
         return _outputs_first(2, "Equinox, (out, in)")
     if derives_from(owner, "equinox", "Conv", "ConvTranspose"):
         return _outputs_first(2 + owner.num_spatial_dims, "Equinox, (out, in, ...)")
-    if derives_from(owner, "equinox", "LayerNorm", "RMSNorm", "GroupNorm", "BatchNorm", "PReLU"):
-        return _STILL
-    raise Unsettled(f"it belongs to {type(owner).__name__}, not to a layer of equinox.nn")
+    is_norm = derives_from(owner, "equinox", "LayerNorm", "RMSNorm", "GroupNorm", "BatchNorm", "PReLU")
+    return _STILL if is_norm else None
 
 
 def _nnx(owner: Any) -> Rule | None:
@@ -92,13 +155,13 @@ def _nnx(owner: Any) -> Rule | None:
         rank = 2 + (1 if isinstance(owner.kernel_size, int) else len(owner.kernel_size))
         flipped = getattr(owner, "transpose_kernel", False)
         return _transposed(rank) if flipped else _outputs_last(rank, "NNX convolution")
-    return None
+    return _STILL if derives_from(owner, "flax", "LayerNorm", "RMSNorm", "GroupNorm", "BatchNorm") else None
 
 
 def _is_bias_of(bias: Leaf, weight: Leaf) -> bool:
     """Siblings named like kernel and bias or W1 and b1, or the two halves of a (weight, bias) pair."""
     if (weight.names[-1], bias.names[-1]) == ("0", "1") and len(weight.owners[-1]) == 2:
-        is_row = bias.shape == (1, *weight.shape[-1:])
+        is_row = set(bias.shape[:-1]) == {1} and bias.shape[-1:] == weight.shape[-1:]
         return is_row or (len(bias.shape) < len(weight.shape) and set(bias.shape) <= set(weight.shape))
     stem = [word for word in _words(weight) if word not in _WEIGHTS]
     bias_stem = [word for word in _words(bias) if word not in _BIASES | {"b"}]
@@ -109,8 +172,6 @@ def _from_bias(leaf: Leaf, bias: Leaf) -> Rule:
     """A bias has the stack's axes and then the output's, so it shows both."""
     shape, layer, units = leaf.shape, _layer_name(leaf), bias.shape
     if len(units) == len(shape):
-        if units == shape and set(shape[:-1]) != {1}:
-            return _STILL
         units = tuple(size for size in units[:-1] if size > 1) + units[-1:]
     if not units:
         return _without_bias(leaf, [])
@@ -147,11 +208,8 @@ def _looks_like_torch(shape: tuple[int, ...]) -> bool:
 
 def _without_bias(leaf: Leaf, trained: Sequence[Leaf]) -> Rule:
     shape, layer = leaf.shape, _layer_name(leaf)
-    if "norm" in layer and "weight" in _words(leaf):
-        return _STILL
     if len(shape) == 2:
-        embeds = "weight" in _words(leaf) and set(re.findall("[a-z]+", layer)) & _EMBEDDINGS
-        return _outputs_first(2, "embedding") if embeds else _outputs_last(2, "matrix, (in, out)")
+        return _outputs_first(2, "embedding") if _is_embedding(leaf) else _outputs_last(2, "matrix, (in, out)")
     if re.fullmatch(r"dense(_\d+)?|linear(_\d+)?", layer):
         return _outputs_last(2, "stacked dense layers")
     if layer in (*_HEADS, "out") and _is_attention(leaf, trained):

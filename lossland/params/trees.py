@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeGuard
 
 import jax
@@ -22,11 +22,17 @@ Whole = int | jax.Array
 
 @dataclass(frozen=True)
 class Leaf:
-    """A leaf, the names on the way to it, and the containers on that way, root first."""
+    """A leaf, the names on the way to it, and the containers on that way, root first.
+
+    An NNX variable may stand in several places. The first has the others' paths as `aliases`, and they are `tied_to`
+    its index.
+    """
 
     value: Any
     names: tuple[str, ...]
     owners: tuple[PyTree, ...]
+    aliases: tuple[str, ...] = ()
+    tied_to: int | None = None
 
     @property
     def path(self) -> str:
@@ -38,14 +44,15 @@ class Leaf:
 
     @property
     def is_float(self) -> bool:
-        """In an Equinox or Flax module, a Python float is a setting."""
-        if isinstance(self.value, float) and not is_array(self.value):
+        """Real or complex. In an Equinox or Flax module, a Python float is a setting."""
+        if isinstance(self.value, float | complex) and not is_array(self.value):
             return not any(derives_from(o, package, "Module") for o in self.owners for package in ("equinox", "flax"))
-        return is_array(self.value) and jnp.issubdtype(self.value.dtype, jnp.floating)
+        return is_array(self.value) and jnp.issubdtype(self.value.dtype, jnp.inexact)
 
     def matches(self, pattern: str) -> bool:
         """Whether a shell-style pattern names this leaf or a container above it."""
-        return fnmatchcase(self.path, pattern) or fnmatchcase(self.path, f"{pattern}/*")
+        paths = self.path, *self.aliases
+        return any(fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}/*") for path in paths)
 
 
 def is_array(value: object) -> bool:
@@ -59,7 +66,35 @@ def derives_from(value: object, package: str, *names: str) -> bool:
 
 def leaves(tree: PyTree) -> list[Leaf]:
     """The leaves in JAX's order."""
-    return list(_walk(tree, (), ()))
+    found = list(_walk(tree, (), ()))
+    firsts: dict[tuple[int, int], int] = {}
+    for index, leaf in enumerate(found):
+        if leaf.owners and is_variable(leaf.owners[-1]):
+            first = firsts.setdefault((id(leaf.owners[-1]), id(leaf.value)), index)
+            if first != index:
+                found[index] = replace(leaf, tied_to=first)
+                found[first] = replace(found[first], aliases=(*found[first].aliases, leaf.path))
+    return found
+
+
+def is_variable(node: PyTree) -> bool:
+    return derives_from(node, "flax", "Variable")
+
+
+def builder(like: PyTree) -> Callable[[Sequence[Any]], PyTree]:
+    """A function from a value for each leaf to a tree like this one, in which tied leaves are one again."""
+    structure = jax.tree.structure(like)
+    nodes, outer = jax.tree.flatten(like, is_leaf=is_variable)
+    firsts: dict[int, int] = {}
+    sources = [firsts.setdefault(id(node), index) if is_variable(node) else index for index, node in enumerate(nodes)]
+    if sources == list(range(len(nodes))):
+        return partial(jax.tree.unflatten, structure)
+
+    def build(values: Sequence[Any]) -> PyTree:
+        untied = jax.tree.leaves(jax.tree.unflatten(structure, values), is_leaf=is_variable)
+        return jax.tree.unflatten(outer, [untied[source] for source in sources])
+
+    return build
 
 
 def _walk(node: PyTree, names: tuple[str, ...], owners: tuple[PyTree, ...]) -> Iterator[Leaf]:
@@ -107,7 +142,7 @@ def widen(value: Any) -> Any:
 
 def split(tree: PyTree) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], PyTree]]:
     """The leaves that jit can take, widened, and the function that rebuilds a tree around such leaves."""
-    found, structure = leaves(tree), jax.tree.structure(tree)
+    found, build = leaves(tree), builder(tree)
     slots = [index for index, leaf in enumerate(found) if is_numeric(leaf)]
     others = [None if is_numeric(leaf) else leaf.value for leaf in found]
 
@@ -115,7 +150,7 @@ def split(tree: PyTree) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], PyTr
         values = list(others)
         for index, array in zip(slots, arrays, strict=True):
             values[index] = array
-        return jax.tree.unflatten(structure, values)
+        return build(values)
 
     return [_as_array(found[index].value) for index in slots], rebuild
 
@@ -125,7 +160,7 @@ def _as_array(value: Tensor | float) -> Tensor:
 
 
 def is_numeric(leaf: Leaf) -> bool:
-    return is_array(leaf.value) or leaf.is_float
+    return (is_array(leaf.value) or leaf.is_float) and leaf.tied_to is None
 
 
 def numeric_leaves(tree: PyTree) -> list[Leaf]:
@@ -136,16 +171,18 @@ def numeric_leaves(tree: PyTree) -> list[Leaf]:
 def aligned(params: PyTree, other: PyTree, what: str) -> list[Any]:
     """For each leaf that `split(params)` gives, the like-named float leaf of `other`; None if not a float."""
     mine, theirs = leaves(params), {leaf.path: leaf for leaf in leaves(other)}
-    paths = {leaf.path: leaf.is_float for leaf in mine}
+    paths = {leaf.path: leaf for leaf in mine}
+
+    def fits(leaf: Leaf) -> bool:
+        own = paths[leaf.path]
+        return own.is_float and (np.iscomplexobj(own.value) or not np.iscomplexobj(leaf.value))
+
     for path, leaf in theirs.items():
         if path not in paths and leaf.is_float:
             raise LosslandError(f"{what} has {path}, which the parameters lack")
-        if (
-            (leaf.is_float or (is_array(leaf.value) and jnp.issubdtype(leaf.value.dtype, jnp.complexfloating)))
-            and not paths.get(path, True)
-            and np.any(leaf.value)
-        ):
-            raise LosslandError(f"{what} moves {path}, which is not a real float in the parameters; convert it")
+        if leaf.is_float and not fits(leaf) and np.any(leaf.value):
+            kind = "complex" if np.iscomplexobj(leaf.value) else "a real float"
+            raise LosslandError(f"{what} moves {path}, which is not {kind} in the parameters; convert it")
     values: list[Any] = []
     for leaf in filter(is_numeric, mine):
         if not leaf.is_float:
@@ -156,7 +193,21 @@ def aligned(params: PyTree, other: PyTree, what: str) -> list[Any]:
             raise LosslandError(f"{what} has {leaf.path} of shape {theirs[leaf.path].shape}; expected {leaf.shape}")
         else:
             values.append(_as_array(theirs[leaf.path].value))
+            for alias in theirs.keys() & leaf.aliases:
+                if not np.array_equal(theirs[alias].value, theirs[leaf.path].value, equal_nan=True):
+                    raise LosslandError(f"{what} differs between {leaf.path} and {alias}, which are one parameter")
     return values
+
+
+def as_reals(array: Any) -> Any:
+    """A complex array's real and imaginary parts on a new last axis. A real array as it is."""
+    if not jnp.iscomplexobj(array):
+        return array
+    return (jnp if isinstance(array, jax.Array) else np).stack([array.real, array.imag], axis=-1)
+
+
+def from_reals(reals: Any, like: Any) -> Any:
+    return jax.lax.complex(reals[..., 0], reals[..., 1]) if jnp.iscomplexobj(like) else reals
 
 
 def digest(tree: PyTree) -> str:

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from ..errors import LosslandError
-from .scales import Scale, number, shared_scale
+from .scales import Scale, chosen, number, shared_scale
 from .sheets import Sheet, Titled, axis_label, titled, value_label
 from .style import COLOUR_MAP, PLAIN, axes_or_new, figure
 
@@ -27,7 +27,7 @@ def contour(
     result: xr.Dataset,
     ax: Axes | None = None,
     *,
-    variable: str = "loss",
+    variable: str | None = None,
     scale: Scale | None = None,
     levels: Sequence[float] | None = None,
     title: str | None = None,
@@ -37,6 +37,7 @@ def contour(
 
     `variable="loss_stderr"` shows the error of a sampled surface.
     """
+    variable = chosen([result], variable)
     sheet, scale = Sheet.of(result, variable), scale or shared_scale([result], variable)
     ax = axes_or_new(ax)
     ax.set_facecolor("0.88")
@@ -108,12 +109,13 @@ def surface(
     result: xr.Dataset,
     ax: Any = None,
     *,
-    variable: str = "loss",
+    variable: str | None = None,
     scale: Scale | None = None,
     title: str | None = None,
     colorbar: bool = True,
 ) -> Any:
     """A shaded relief on 3-D axes, cut level at the ends of the scale. Crosses on top mark diverged points."""
+    variable = chosen([result], variable)
     sheet, scale = Sheet.of(result, variable), scale or shared_scale([result], variable)
     ax = figure(5.6, 4.4).add_subplot(projection="3d") if ax is None else ax
     if ax.name != "3d":
@@ -180,12 +182,13 @@ def compare(
     results: Titled,
     *,
     views: Sequence[View] = ("surface", "contour"),
-    variable: str = "loss",
+    variable: str | None = None,
     scale: Scale | None = None,
     levels: Sequence[float] | None = None,
 ) -> Figure:
     """Titled surfaces side by side, a row for each view, all on one scale."""
     results = titled(results)
+    variable = chosen(results.values(), variable)
     scale = scale or shared_scale(list(results.values()), variable)
     sheet = figure(4.3 * len(results) + 1.5, 3.9 * len(views))
     cells = sheet.add_gridspec(len(views), len(results))

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from ..errors import LosslandError
-from .scales import Scale, shared_scale, values_of
+from .scales import Scale, chosen, shared_scale, values_of
 from .sheets import axis_label, computed, value_label
 from .style import axes_or_new, literal
 
@@ -20,7 +20,7 @@ def curve(
     result: xr.Dataset,
     ax: Axes | None = None,
     *,
-    variable: str = "loss",
+    variable: str | None = None,
     scale: Scale | None = None,
     label: str | None = None,
     **line: Any,
@@ -29,6 +29,7 @@ def curve(
 
     Crosses along the top mark NaN or infinite points.
     """
+    variable = chosen([result], variable)
     values = values_of(result, variable)
     long_dims = [dim for dim in values.dims if values.sizes[dim] > 1] or ["x"]
     if len(long_dims) > 1:

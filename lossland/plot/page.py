@@ -10,17 +10,18 @@ import xarray as xr
 
 from ..errors import FilePath
 from ..store.files import check_writable, write_atomically
-from .scales import Scale, number, shared_scale, values_of
+from .scales import Scale, chosen, number, shared_scale, values_of
 from .sheets import Sheet, Titled, computed, sampling_note, titled
 
 
-def save_html(results: Titled, path: FilePath, *, variable: str = "loss", scale: Scale | None = None) -> None:
+def save_html(results: Titled, path: FilePath, *, variable: str | None = None, scale: Scale | None = None) -> None:
     """Titled surfaces or curves side by side, to rotate, hover over, and switch to a log scale."""
     from plotly.offline import get_plotlyjs
 
     check_writable(path, ".html")
     results = titled(results)
     everything = list(results.values())
+    variable = chosen(everything, variable)
     scale = scale or shared_scale(everything, variable)
     scales = {"log" if scale.log else "linear": scale}
     if scale.log or any((result[variable] > 0).any() for result in everything):

@@ -1,6 +1,6 @@
 """One scale for the values of several surfaces, readable from 0.002 to 1e11."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,6 +17,12 @@ _MOST_LEVELS = 20
 _MOST_DECADES, _DECADES_BELOW_MEDIAN, _DECADES_ABOVE_MEDIAN = 8, 5, 2
 # In a chaotic surface the median is itself huge, and says nothing of the basin.
 _HIGHEST_FLOOR = 1e-3
+
+
+def chosen(results: Iterable[xr.Dataset], variable: str | None) -> str:
+    """By default the loss or, where there are only eigenvalues or only a test loss, their ratio or that."""
+    everywhere = set.intersection(*(set(result.data_vars) for result in results))
+    return variable or next((name for name in ("loss", "ratio", "test_loss") if name in everywhere), "loss")
 
 
 def values_of(result: xr.Dataset, variable: str) -> xr.DataArray:
@@ -87,13 +93,14 @@ class Scale:
 
 def shared_scale(
     results: Sequence[xr.Dataset],
-    variable: str = "loss",
+    variable: str | None = None,
     *,
     log: bool | None = None,
     vmin: float | None = None,
     vmax: float | None = None,
 ) -> Scale:
     """One scale for all the results: logarithmic for a positive loss that spans a factor of 30."""
+    variable = chosen(results, variable)
     values = np.concatenate([values_of(result, variable).values.ravel() for result in results]).astype(float)
     values = values[np.isfinite(values)]
     values = values if values.size else np.array([0.0, 1.0])

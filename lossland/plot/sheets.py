@@ -57,6 +57,7 @@ class Sheet:
 
     @classmethod
     def of(cls, result: xr.Dataset, variable: str) -> Self:
+        result = result.drop_duplicates([axis for axis in "xy" if axis in result.indexes])
         values = values_of(result, variable)
         if set(values.dims) != {"x", "y"} or min(values.shape) < 2:
             raise LosslandError(f"a map needs two or more points in x and y; got {dict(values.sizes)}: use curve")

@@ -2,8 +2,9 @@
 
 import glob
 import os
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,13 +13,17 @@ from filelock import FileLock, Timeout
 from ..errors import FilePath, LosslandError
 
 
+class WrongEnding(LosslandError):
+    """A file's name promises another format than it would hold."""
+
+
 def check_writable(path: FilePath, *suffixes: str) -> Path:
     """Refuse, before any long work, an output that could not be written at its end."""
-    path = Path(path)
+    path = Path(path).expanduser()
     if path.is_dir():
         raise LosslandError(f"cannot write {path}: it is a folder")
     if suffixes and path.suffix.lower() not in suffixes:
-        raise LosslandError(f"cannot write {path}: its name must end in {' or '.join(suffixes)}")
+        raise WrongEnding(f"cannot write {path}: its name must end in {' or '.join(suffixes)}")
     try:
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
@@ -27,13 +32,13 @@ def check_writable(path: FilePath, *suffixes: str) -> Path:
 
 
 def check_new(path: FilePath, overwrite: bool) -> None:
-    if Path(path).exists() and not overwrite:
+    if Path(path).expanduser().exists() and not overwrite:
         raise LosslandError(f"{path} exists; choose another name, or replace it with --overwrite")
 
 
 def write_atomically(path: FilePath, content: bytes) -> None:
     """Afterwards the file holds either all of `content` or what it held before."""
-    path = Path(path).resolve()
+    path = Path(path).expanduser().resolve()
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
@@ -47,10 +52,61 @@ def write_atomically(path: FilePath, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+class Output:
+    """A file that a run will write. It replaces what was there at the start, but nothing that appeared since."""
+
+    def __init__(self, path: FilePath) -> None:
+        self._suffix, self._path = Path(path).suffix, Path(path).expanduser().resolve()
+        self._known = _version(self._path)
+
+    def write(self, writer: Callable[[Path], object]) -> None:
+        """`writer` gets another name with the same ending."""
+        path = self._path
+        staged = path.with_name(f".{path.name}.{os.getpid()}.partial{self._suffix}")
+        try:
+            writer(staged)
+            if _version(path) not in (None, self._known):
+                kept = staged.replace(path.with_stem(f"{path.stem}-{os.getpid()}"))
+                raise LosslandError(
+                    f"something else wrote {path} meanwhile, and it stays; this run's work is in {kept}"
+                )
+            self._known = _version(staged)
+            staged.replace(path)
+        except LosslandError as error:
+            raise LosslandError(str(error).replace(staged.name, path.name)) from None
+        finally:
+            staged.unlink(missing_ok=True)
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def _can_lock(folder: Path) -> bool:
+    """Lustre and NFS may be mounted without locks."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with tempfile.TemporaryFile(dir=folder) as file:
+        try:
+            fcntl.flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True
+
+
 @contextmanager
 def sole_writer(path: FilePath) -> Iterator[None]:
-    """Hold a lock that the system frees even if the process is killed."""
+    """Hold a lock that the system frees even if the process is killed. Without locks, `Output` keeps runs apart."""
     path = check_writable(path).resolve()
+    if not _can_lock(path.parent):
+        yield
+        return
     lock = FileLock(path.with_name(f".{path.name}.lock"))
     try:
         lock.acquire(blocking=False)
@@ -58,8 +114,9 @@ def sole_writer(path: FilePath) -> Iterator[None]:
         raise LosslandError(f"another run is writing {path}; wait for it, or choose another name") from None
     try:
         # What a killed run was writing. Under the lock, no live run owns such a file.
-        for stale in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
-            stale.unlink()
+        for dots in (".", ".."):
+            for stale in path.parent.glob(f"{dots}{glob.escape(path.name)}.[0-9]*.partial*"):
+                stale.unlink()
         yield
     finally:
         lock.release()

@@ -5,24 +5,21 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import numpy as np
 import xarray as xr
-from numpy.typing import ArrayLike
 
 from ..engine.hosts import ALONE, Hosts
-from ..engine.problem import Problem
 from ..errors import FilePath, LosslandError
 from . import results
-from .files import sole_writer
+from .files import Output, sole_writer
 
 SECONDS_BETWEEN_SAVES = 10.0
 # A file of gigabytes is saved less often, so that saving takes at most this share of the time.
 _SAVING_SHARE = 0.1
-# The size of the batch that stands for a loss. Stored files fix this number.
-PROBED_EXAMPLES = 16
 Work = TypeVar("Work")
 
 
@@ -31,6 +28,7 @@ class Form(Generic[Work]):
     """A kind of file. `fingerprint` gives what decides its values, and `progress` how far it has come."""
 
     name: str
+    check_name: Callable[[FilePath], Path]
     read: Callable[[FilePath], Work]
     write: Callable[[Work, FilePath], None]
     fingerprint: Callable[[Work], Mapping[str, object]]
@@ -44,7 +42,14 @@ def result_form(kind: str, progress: Callable[[xr.Dataset], int]) -> Form[xr.Dat
             raise LosslandError(f"not a {kind}")
         return stored
 
-    return Form(kind, read, results.save, lambda result: json.loads(result.attrs["fingerprint"]), progress)
+    return Form(
+        kind,
+        results.check_result_name,
+        read,
+        results.save,
+        lambda result: json.loads(result.attrs["fingerprint"]),
+        progress,
+    )
 
 
 def refusal(path: FilePath, difference: str) -> LosslandError:
@@ -56,7 +61,7 @@ def refusal(path: FilePath, difference: str) -> LosslandError:
 class Journal(Generic[Work]):
     """`work` is the stored run if there was one, and later whatever was last recorded."""
 
-    def __init__(self, work: Work, path: FilePath | None, write: Callable[[Work, FilePath], None] | None) -> None:
+    def __init__(self, work: Work, path: FilePath | None, write: Callable[[Work], None] | None) -> None:
         self.work, self.path, self._write = work, path, write
         self._saved, self._took, self._unsaved = time.monotonic(), 0.0, False
 
@@ -72,31 +77,11 @@ class Journal(Generic[Work]):
             self.save()
 
     def save(self) -> None:
-        if self._unsaved and self._write is not None and self.path is not None:
+        if self._unsaved and self._write is not None:
             started = time.monotonic()
-            self._write(self.work, self.path)
+            self._write(self.work)
             self._saved, self._unsaved = time.monotonic(), False
             self._took = self._saved - started
-
-
-def check_same_loss(journal: Journal[xr.Dataset], problem: Problem, probe: ArrayLike) -> None:
-    """Refuse a stored run whose loss has another hash, or gave another `probe`. A new run keeps both.
-
-    Another release of JAX or another device gives another hash, which is no reason to lose a run.
-    """
-    attributes = journal.work.attrs
-    digests = json.loads(attributes.get("loss_digests", "{}"))
-    label, digest = problem.loss_digest(PROBED_EXAMPLES)
-    stored_probe = json.loads(attributes.setdefault("probe", results.as_json(probe)))
-    if not problem.contract.agree(stored_probe, probe, scale=0):
-        raise changed_loss(journal)
-    if digests.setdefault(label, digest) != digest:
-        raise changed_loss(journal, ", or the order of its operations, which a loop over a set changes: sort it")
-    attributes["loss_digests"] = results.as_json(digests)
-
-
-def changed_loss(journal: Journal[xr.Dataset], or_else: str = "") -> LosslandError:
-    return refusal(journal.path or "", f"changed: the loss function{or_else}")
 
 
 @contextmanager
@@ -105,14 +90,16 @@ def open_journal(
 ) -> Iterator[Journal[Work]]:
     """Take up the stored run if its fingerprint is that of `blank`. The first host saves, also on Ctrl-C."""
     writes = path is not None and hosts.rank == 0
+    if path is not None:
+        path = form.check_name(path) if writes else Path(path).expanduser()
     with sole_writer(path) if path is not None and writes else nullcontext():
-        work = blank
+        work, output = blank, Output(path) if path is not None and writes else None
         if path is not None and Path(path).exists() and not overwrite:
             work = _stored(form, path, blank)
         seen = hosts.gather({"progress": np.array(form.progress(work))})
         if len({one["progress"].item() for one in seen}) > 1:
             raise LosslandError(f"the hosts see different files at {path}; put it on a shared file system")
-        journal = Journal(work, path, form.write if writes else None)
+        journal = Journal(work, path, (lambda work: output.write(partial(form.write, work))) if output else None)
         try:
             yield journal
         finally:

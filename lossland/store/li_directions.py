@@ -9,7 +9,7 @@ import jax
 from ..errors import FilePath, LosslandError, reading
 from ..nets import Net
 from ..params.trees import PyTree
-from .files import write_atomically
+from .files import check_writable, write_atomically
 from .limits import check_hdf5
 from .torch_names import from_torch, parameter_names, to_torch
 
@@ -34,6 +34,7 @@ def load_directions(path: FilePath, net: Net) -> tuple[PyTree, ...]:
 
 def save_directions(directions: Sequence[PyTree], path: FilePath, net: Net) -> None:
     """Write one or two directions for Li et al.'s code."""
+    check_writable(path, ".h5")
     with h5py.File(buffer := io.BytesIO(), "w") as file:
         for group, direction in zip(_GROUPS[: len(directions)], directions, strict=True):
             for index, tensor in enumerate(to_torch(direction, parameter_names(net)).values()):

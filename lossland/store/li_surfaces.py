@@ -42,6 +42,12 @@ def read(file: h5py.File) -> xr.Dataset:
                 result[ours].attrs["note"] = "summed over batches: only the ratio of the two is meaningful"
     if not result.data_vars:
         raise LosslandError(f"holds coordinates but none of {', '.join(_VARIABLES)}")
+    if "largest" in result and "smallest" in result:
+        result["ratio"] = abs(result["smallest"] / result["largest"].where(result["largest"] != 0))
+        result["ratio"].attrs = {"long_name": "|smallest / largest eigenvalue|"}
+        done = [result.get(f"{name}_examples", result["examples"]) != 0 for name in ("largest", "smallest")]
+        if ((done[0] & done[1]) != (result["examples"] != 0)).any():
+            result["ratio_examples"] = xr.where(done[0] & done[1], UNKNOWN_COUNT, 0)
     if "dir_file" in file:
         result.attrs["dir_file"] = file["dir_file"].asstr()[()]
     return result

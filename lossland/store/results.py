@@ -2,6 +2,7 @@
 
 import json
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -11,7 +12,7 @@ import xarray as xr
 
 from ..errors import FilePath, LosslandError, reading
 from . import li_surfaces, vtp
-from .files import check_writable, write_atomically
+from .files import WrongEnding, check_writable, write_atomically
 from .limits import check_hdf5
 
 FORMAT_VERSION = 1
@@ -32,6 +33,8 @@ def provenance(kind: str, settings: dict[str, Any], precision: str | None = None
 
 def as_json(value: Any) -> str:
     def plain(item: Any) -> Any:
+        if isinstance(item, jax.Array) and jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key):
+            item = jax.random.key_data(item)
         return np.asarray(item).tolist() if hasattr(item, "shape") else str(item)
 
     return json.dumps(value, default=plain, sort_keys=True)
@@ -42,9 +45,20 @@ def settings(result: xr.Dataset) -> dict[str, Any]:
     return dict(json.loads(result.attrs["settings"]))
 
 
+def check_result_name(path: FilePath) -> Path:
+    try:
+        return check_writable(path, ".nc")
+    except WrongEnding as error:
+        others = "ll.export writes .h5 and .vtp, ll.plot.save pictures, and result.to_dataframe().to_csv a table"
+        raise LosslandError(f"{error}; from the result, {others}") from None
+
+
 def save(result: xr.Dataset, path: FilePath) -> None:
-    """Write a result, atomically."""
-    stamped = result.assign_attrs({"format_version": FORMAT_VERSION} | result.attrs)
+    """Write a result as NetCDF, atomically. Labels that are neither all numbers nor all text become text."""
+    path = check_result_name(path)
+    mixed = {name: labels for name, labels in result.coords.items() if labels.dtype == object and labels.ndim == 1}
+    texts = {name: labels.copy(data=[str(label) for label in labels.values]) for name, labels in mixed.items()}
+    stamped = result.assign_coords(texts).assign_attrs({"format_version": FORMAT_VERSION} | result.attrs)
     # Built in memory: HDF5 does not recover from a disk that fills while it writes.
     # A copy: left in a traceback, xarray's view of its buffer crashes Python 3.12's garbage collector.
     write_atomically(path, bytes(stamped.to_netcdf(engine="h5netcdf")))

@@ -16,10 +16,11 @@ from ..nets import catalogue
 from ..params import trees
 from ..params.trees import PyTree, Tensor
 from ..store import torch_files, torch_names
-from ..store.files import write_atomically
+from ..store.files import check_writable, write_atomically
 from ..store.limits import check_claim
 from ..store.results import as_json
 from .objective import Objective
+from .shortcuts import check_shortcuts
 
 FORMAT_VERSION = 1
 
@@ -49,10 +50,24 @@ class Checkpoint:
     def net(self) -> Any:
         return self.loss.net
 
+    def check_data(self, data: tuple[np.ndarray, np.ndarray], *, shifted: bool = False) -> None:
+        """Refuse (x, y) of another shape or, unless they are `shifted` on purpose, in other units than in training.
 
-def check_checkpoint_name(path: FilePath) -> None:
+        A PyTorch ResNet is also refused if its statistics show that it was loaded with the wrong shortcuts.
+        """
+        x, y = data
+        if x.shape[1:] != (shape := tuple(self.training.get("input_shape", x.shape[1:]))):
+            raise LosslandError(f"the data has examples of shape {x.shape[1:]}; the model takes {shape}")
+        self.loss.check_targets(y)
+        self.loss.check_inputs(x, shifted=shifted)
+        if not self.training:
+            check_shortcuts(self.loss, self.params, self.state, x)
+
+
+def check_checkpoint_name(path: FilePath) -> Path:
     if Path(path).suffix.lower() in torch_files.SUFFIXES:
         raise LosslandError(f"cannot write {path}: that ending is PyTorch's; use .safetensors")
+    return check_writable(path, ".safetensors")
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: FilePath) -> None:
@@ -72,6 +87,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: FilePath) -> None:
         "format_version": FORMAT_VERSION,
         "net": catalogue.describe(loss.net),
         "loss": {"name": loss.name, "mean": loss.mean, "std": loss.std},
+        "inputs": {"typical": loss.typical, "features": loss.features, "classes": loss.classes},
         "snapshots": [snapshot.step for snapshot in checkpoint.snapshots],
         "training": checkpoint.training,
     }
@@ -134,7 +150,7 @@ def _from_ours(tensors: dict[str, np.ndarray], header: dict[str, Any]) -> Checkp
 
     optimiser_size = sum(name.startswith("optimiser/") for name in tensors)
     return Checkpoint(
-        Objective(net, **header["loss"]),
+        Objective(net, **header["loss"], **header.get("inputs", {})),
         *weights(""),
         losses=tensors["losses"],
         snapshots=[Snapshot(step, *weights(f"snapshots/{step}/")) for step in header["snapshots"]],

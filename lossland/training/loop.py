@@ -14,10 +14,11 @@ from jax import Array
 
 from ..engine import programs, schedule
 from ..engine.batches import Batches, length, shapes_of
+from ..engine.casts import check_casts
 from ..engine.feed import Feed
 from ..engine.memory import out_of_memory_means
 from ..engine.placement import devices_of
-from ..errors import FilePath, LosslandError, LosslandWarning, check_at_least
+from ..errors import FilePath, LosslandError, LosslandWarning, check_counts
 from ..nets import DeepMLP
 from ..nets.catalogue import describe
 from ..params import trees
@@ -28,10 +29,18 @@ from ..store.results import as_json
 from . import steps
 from .checkpoints import Checkpoint, Snapshot, check_checkpoint_name, load_checkpoint, save_checkpoint
 from .objective import Objective
-from .recipes import Recipe, batch_order
+from .order import Cursor, Order
+from .recipes import Recipe
 from .steps import Trainee
 
-_FORM = Form("checkpoint", load_checkpoint, save_checkpoint, lambda run: run.training, lambda run: len(run.losses))
+_FORM = Form(
+    "checkpoint",
+    check_checkpoint_name,
+    load_checkpoint,
+    save_checkpoint,
+    lambda run: run.training,
+    lambda run: len(run.losses),
+)
 # However small the net, a call ends after this many steps, so that progress shows.
 _MOST_STEPS_PER_CALL = 256
 
@@ -59,28 +68,19 @@ def train(
     """
     if not isinstance(loss, Objective):
         raise LosslandError("train takes an Objective of one of lossland's nets; train your own model your own way")
-    check_at_least(0, snapshots=snapshots)
+    check_counts(0, snapshots=snapshots)
     if depth is not None:
         if not isinstance(loss.net, DeepMLP):
             raise LosslandError(f"only a DeepMLP takes depth=; build a {type(loss.net).__name__} at each depth")
         loss = replace(loss, net=loss.net.at_depth(depth))
-    order_key, augment_key = jax.random.split(jax.random.fold_in(key, 1))
-    order = batch_order(order_key, length(data), recipe.steps, recipe.batch_size)
+    order = Order(length(data), min(recipe.batch_size, length(data)), recipe.steps)
     if isinstance(data[1], np.ndarray):
         loss.check_targets(data[1])
-    settings = describe(loss.net), vars(recipe), order, data
+    settings = describe(loss.net), vars(recipe), _keys(key), data
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(settings)):
         if snapshots or out is not None:
             raise LosslandError("a traced run can neither keep snapshots nor write to out")
-        x, y = map(jnp.asarray, data)
-
-        def scanned(trainee: Trainee, number: Array) -> tuple[Trainee, Array]:
-            return steps.step(loss, recipe, trainee, (x[order[number]], y[order[number]]), augment_key, number)
-
-        trainee, losses = jax.lax.scan(scanned, steps.start(loss, recipe, key), jnp.arange(recipe.steps))
-        return Checkpoint(loss, trainee.params, trainee.state, losses)
-    if out is not None:
-        check_checkpoint_name(out)
+        return _scanned(loss, data, recipe, key, order)
     described = {
         "model": describe(loss.net),
         "loss": [loss.name, loss.mean, loss.std],
@@ -98,7 +98,7 @@ def train(
     ):
         if len(journal.work.losses) < recipe.steps:
             batches = Batches(tuple(map(np.asarray, data)))
-            for run in _continued(journal.work, recipe, key, batches, np.asarray(order), augment_key):
+            for run in _continued(journal.work, recipe, key, batches, order):
                 advance(len(run.losses) - len(journal.work.losses))
                 journal.record(run)
     run = journal.work
@@ -107,6 +107,26 @@ def train(
         step = finite.argmin()
         warnings.warn(f"training diverged: the loss is not finite at step {step}", LosslandWarning, stacklevel=2)
     return run
+
+
+def _keys(key: Array) -> Array:
+    """For the order of the examples, and for augmentation."""
+    return jax.random.split(jax.random.fold_in(key, 1))
+
+
+def _scanned(loss: Objective, data: tuple[Tensor, Tensor], recipe: Recipe, key: Array, order: Order) -> Checkpoint:
+    check_casts([zip("xy", data, strict=True)])
+    (x, y), (order_key, augment_key) = map(jnp.asarray, data), _keys(key)
+
+    def one(carry: tuple[Trainee, Cursor], number: Array) -> tuple[tuple[Trainee, Cursor], Array]:
+        cursor = order.advanced(order_key, carry[1], number)
+        rows = cursor.rows[number % order.window_steps]
+        trainee, value = steps.step(loss, recipe, carry[0], (x[rows], y[rows]), augment_key, number)
+        return (trainee, cursor), value
+
+    start = steps.start(loss, recipe, key), order.window(order_key, 0, 0)
+    (trainee, _), losses = jax.lax.scan(one, start, jnp.arange(recipe.steps))
+    return Checkpoint(loss, trainee.params, trainee.state, losses)
 
 
 class _Call(NamedTuple):
@@ -118,9 +138,7 @@ class _Call(NamedTuple):
     losses: Array
 
 
-def _continued(
-    run: Checkpoint, recipe: Recipe, key: Array, data: Batches, order: np.ndarray, augment_key: Array
-) -> Iterator[Checkpoint]:
+def _continued(run: Checkpoint, recipe: Recipe, key: Array, data: Batches, order: Order) -> Iterator[Checkpoint]:
     """The run after each further call."""
     trainee = steps.compiled_start(run.loss, recipe, key)
     losses = np.zeros(recipe.steps, np.float32)
@@ -131,7 +149,7 @@ def _continued(
     snapshots = list(run.snapshots)
     # Step 0's snapshot takes the statistics that the first batch had under its weights, and not the placeholders.
     pauses = {max(mark, 1) for mark in marks} | {recipe.steps}
-    for call in _calls(run.loss, recipe, trainee, data, order, augment_key, done, pauses):
+    for call in _calls(run.loss, recipe, trainee, data, order, key, done, pauses):
         done = call.steps.stop
         losses[call.steps.start : done] = np.asarray(call.losses)[: len(call.steps)]
         if done == 1 and 0 in marks:
@@ -148,14 +166,15 @@ def _calls(
     recipe: Recipe,
     trainee: Trainee,
     data: Batches,
-    order: np.ndarray,
+    order: Order,
     key: Array,
     done: int,
     pauses: set[int],
 ) -> Iterator[_Call]:
     """The steps after `done`, in calls that end at every pause. Each is given once the next has started."""
     # Where JAX puts new arrays, which leaves the weights free to move to any other device afterwards.
-    home, batch_size = jnp.zeros(()).sharding, order.shape[1]
+    home, batch_size = jnp.zeros(()).sharding, order.batch_size
+    order_key, key = _keys(key)
     platform = devices_of(home)[0].platform
     plan = schedule.for_platform(platform)
     feed = Feed(data, plan, home)
@@ -163,9 +182,12 @@ def _calls(
     capacity = min(plan.runs_per_call(one.jaxpr), _MOST_STEPS_PER_CALL, recipe.steps)
     take_steps = steps.compiled_steps(platform == "cpu" and programs.convolves(one.jaxpr))
     running: deque[_Call] = deque()
+    ahead = np.zeros(0)
     while done < recipe.steps:
-        stop = min(done + capacity, *(pause for pause in pauses if pause > done))
-        block = feed.on(feed.gather(order[done:stop].ravel(), batch_size, capacity), None)
+        ahead = ahead if len(ahead) else order.window_at(order_key, done)
+        stop = min(done + min(capacity, len(ahead)), *(pause for pause in pauses if pause > done))
+        rows, ahead = np.split(ahead, [stop - done])
+        block = feed.on(feed.gather(rows.ravel(), batch_size, capacity), None)
         before = trainee
         trainee, losses = take_steps(loss, recipe, before, block, key, np.int32(done))
         running.append(_Call(range(done, stop), before, trainee, losses))

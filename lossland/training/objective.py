@@ -1,6 +1,6 @@
 """The loss of one of our nets on labelled data, with the preprocessing that it was trained under."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self, get_args
 
 import jax
@@ -12,6 +12,7 @@ from jax import Array
 from ..errors import LosslandError, check_choice
 from ..nets import MLP, Net
 from ..params.trees import PyTree, Tensor
+from .units import check_units, typical_sizes
 
 LossName = Literal["cross_entropy", "squared_error"]
 _EXAMPLES_FOR_STATISTICS = 10_000
@@ -24,17 +25,25 @@ class Objective:
     The net sees `(x - mean) / std`, over the last axis. Cross-entropy takes the outputs as logits, and a
     single output as the log-odds of class 1; after a sigmoid output layer, use squared error, which is
     summed over the outputs.
+
+    `typical` has the features' sizes in training, for `check_inputs`. `features` and `classes` are the names that
+    the data had, if any.
     """
 
     net: Net
     name: LossName = "cross_entropy"
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    typical: tuple[tuple[float, ...], ...] = field(default=(), compare=False, repr=False)
+    features: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    classes: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("the loss", self.name, get_args(LossName))
         object.__setattr__(self, "mean", tuple(map(float, self.mean)))
         object.__setattr__(self, "std", tuple(map(float, self.std)))
+        for name in ("typical", "features", "classes"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
         if not self.std or not np.isfinite(self.mean + self.std).all() or min(self.std) <= 0:
             raise LosslandError(f"mean must be finite and std positive; got {self.mean} and {self.std}")
         if self.name == "cross_entropy" and self.net.output_activation != "linear":
@@ -43,8 +52,8 @@ class Objective:
     def standardised(self, x: np.ndarray) -> Self:
         """The same, with the mean and deviation of each channel or feature of `x`."""
         sample = _spread_sample(x).reshape(-1, x.shape[-1])
-        std = sample.std(0)
-        return replace(self, mean=tuple(sample.mean(0)), std=tuple(np.where(np.ptp(sample, axis=0), std, 1)))
+        std = np.where(np.ptp(sample, axis=0), sample.std(0), 1)
+        return replace(self, mean=tuple(sample.mean(0)), std=tuple(std), typical=typical_sizes(x))
 
     def prepare(self, x: Tensor) -> Array:
         """What the net sees."""
@@ -92,21 +101,16 @@ class Objective:
         elif y[0].size != outputs:
             raise LosslandError(f"targets have {y[0].size} numbers an example; the model gives {outputs}")
 
-    def check_inputs(self, x: np.ndarray) -> None:
+    def check_inputs(self, x: np.ndarray, *, shifted: bool = False) -> None:
         """Refuse inputs in other units than the preprocessing expects, such as 0..1 for 0..255."""
         if not {len(self.mean), len(self.std)} <= {1, x.shape[-1]}:
             raise LosslandError(
                 f"mean and std have {len(self.mean)} and {len(self.std)} values, but the data has "
                 f"{x.shape[-1]} channels or features"
             )
-        seen = (_spread_sample(x) - self.mean) / self.std
-        raw = set(self.mean) == {0.0} and set(self.std) == {1.0}
-        if not raw and (abs(seen.mean()) > 1.8 or not 0.15 < seen.std() < 3.5):
-            raise LosslandError(
-                f"pixels or features ({x.dtype}, from {x.min():.3g} to {x.max():.3g}) do not fit the "
-                f"preprocessing (mean {np.mean(self.mean):.3g}, std {np.mean(self.std):.3g}); give them in "
-                "the units of training"
-            )
+        is_raw = set(self.mean) == {0.0} and set(self.std) == {1.0} and not self.typical
+        if not shifted and not is_raw:
+            check_units(x, self.mean, self.std, self.typical)
 
 
 def _spread_sample(x: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
-"""How a net is trained: optimiser, schedule, order of examples and augmentation."""
+"""How a net is trained: optimiser, schedule and augmentation."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal, get_args
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from ..errors import LosslandError, check_at_least, check_choice
+from ..errors import LosslandError, check_at_least, check_choice, check_counts
 from ..params.trees import Scalar, Whole
 
 Optimiser = Literal["sgd", "adam"]
@@ -38,7 +37,12 @@ class Recipe:
     augment: bool = False
 
     def __post_init__(self) -> None:
-        check_at_least(1, steps=self.steps, batch_size=self.batch_size)
+        for name in ("steps", "batch_size"):
+            if isinstance(count := getattr(self, name), float) and count.is_integer():
+                object.__setattr__(self, name, int(count))
+        check_counts(1, steps=self.steps, batch_size=self.batch_size)
+        if self.steps >= 2**31:
+            raise LosslandError(f"steps must be under 2**31; got {self.steps}")
         rates = {name: getattr(self, name) for name in ("learning_rate", "weight_decay", "momentum", "warmup")}
         check_at_least(0, **{name: rate for name, rate in rates.items() if isinstance(rate, int | float)})
         check_choice("optimiser", self.optimiser, get_args(Optimiser))
@@ -64,15 +68,6 @@ class Recipe:
             optax.trace(self.momentum, nesterov=True) if self.optimiser == "sgd" else optax.scale_by_adam(),
             optax.scale_by_learning_rate(self.rate),
         )
-
-
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def batch_order(key: Array, examples: int, steps: int, batch_size: int) -> Array:
-    """Indices (steps, batch): one shuffle after another, so that no example is dropped."""
-    batch_size = min(batch_size, examples)
-    keys = jax.random.split(key, -(-steps * batch_size // examples))
-    shuffles = jax.lax.map(lambda key: jax.random.permutation(key, examples), keys)
-    return shuffles.ravel()[: steps * batch_size].reshape(steps, batch_size)
 
 
 def crop_and_flip(key: Array, images: Array) -> Array:

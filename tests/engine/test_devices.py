@@ -76,3 +76,21 @@ def test_the_command_line_joins_a_slurm_job(cli, refused, checkpoint, tmp_path):
     cli(line, "one.nc")
     np.testing.assert_array_equal(ll.load("two.nc")["loss"], ll.load("one.nc")["loss"])
     assert "no job to join" in refused(line, "none.nc", "--distributed")
+
+
+def test_the_command_line_joins_a_job_of_open_mpi_5(cli, refused, checkpoint, tmp_path, monkeypatch):
+    line = f"surface --checkpoint {checkpoint} --data digits --x=-1:1:3 --distributed --out"
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
+    assert "add --coordinator HOST:PORT" in refused(line, "s.nc")
+    as_rank = [
+        "bash",
+        "-c",
+        'OMPI_COMM_WORLD_RANK=$0 SLURM_PROCID=7 exec "$@"',
+        "HOST",
+        sys.executable,
+        "-m",
+        "lossland",
+    ]
+    on_two_hosts(*as_rank, *line.split(), tmp_path / "s.nc", "--coordinator", "127.0.0.1:29517")
+    assert ll.load("s.nc")["examples"].all()

@@ -26,6 +26,45 @@ TAILS = {
 }
 
 
+WEIGHTS = {
+    "lengths": lambda rng: rng.integers(0, 200, SIZE) * 1.0,
+    "skewed": lambda rng: rng.lognormal(0, 2, SIZE),
+    "a few heavy": lambda rng: np.where(rng.random(SIZE) < 0.001, 1000.0, 1),
+}
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
+@pytest.mark.parametrize("stratified", [False, True])
+def test_error_bars_hold_under_sample_weights_that_go_with_the_loss(kind, stratified):
+    lattice, errors, sizes = Lattice(Grid(np.linspace(-1, 1, 11), None)), [], []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        weights, labels, own = WEIGHTS[kind](rng), rng.integers(5, size=SIZE), rng.normal(size=(2, SIZE))
+        losses = [
+            np.log1p(weights) + labels / 4 + own[0] * x + own[1] * x**2 + np.cos(own[0]) for x in np.linspace(-1, 1, 11)
+        ]
+        common = CommonDraw(SIZE, labels if stratified else None, [seed], weights)
+        found = replayed(Sampler(lattice, common, Tolerance(0.01, 0), 32), lambda at, rows, all=losses: all[at][rows])
+        found = {at: one for at, one in found.items() if len(one.values) < common.size}
+        errors += [(one.mean[0] - np.average(losses[at], weights=weights)) / one.stderr[0] for at, one in found.items()]
+        sizes += [len(one.values) for at, one in found.items() if at not in lattice.anchors]
+    assert np.mean(np.abs(errors) < 2) >= 0.9 and np.abs(errors).max() < 4 and np.std(errors) > 0.4
+    assert np.mean(sizes) < SIZE / 20
+
+
+def test_a_sampled_surface_honours_sample_weights(schedule, rng):
+    quadratic, weights = Quadratic(size=5000), rng.lognormal(0, 2, 5000) * (rng.random(5000) < 0.8)
+    strata = np.where(weights == 0, 0, 1 + np.arange(5000) % 3)
+
+    def loss(params, batch):
+        return {"loss": quadratic.loss(params, batch) / (batch[2] > 0), "sample_weight": batch[2]}
+
+    data = (*quadratic.data, weights)
+    exact, sampled = (quadratic.surface(loss, data=data, rtol=rtol, strata=strata) for rtol in (None, 0.02))
+    assert (abs(sampled["loss"] - exact["loss"]) <= 4 * sampled["loss_stderr"] + 1e-5 * exact["loss"]).all()
+    assert sampled["examples"].median() < 1500 and "sample_weight" not in sampled
+
+
 def replay(losses, seed):
     """Error, standard error and examples at each point of a line whose per-example losses are known."""
     lattice = Lattice(Grid(np.linspace(-1, 1, len(losses)), None))

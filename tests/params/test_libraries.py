@@ -16,21 +16,7 @@ from lossland.params import trees
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-
-@pytest.fixture(autouse=True)
-def users_code_may_broadcast():
-    jax.config.update("jax_numpy_rank_promotion", "allow")
-    yield
-    jax.config.update("jax_numpy_rank_promotion", "raise")
-
-
-@pytest.fixture
-def nnx():
-    try:
-        from flax import nnx
-    except (ImportError, AttributeError) as error:
-        pytest.skip(f"this Flax's NNX does not import with this JAX: {error}")
-    return nnx
+pytestmark = pytest.mark.usefixtures("broadcasting")
 
 
 def check(params, expected, **options):

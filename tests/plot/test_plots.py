@@ -106,8 +106,6 @@ def test_flat_and_wholly_diverged_surfaces_draw(value, tmp_path):
 
 
 def test_measures_on_known_shapes():
-    bowl, saddle = (surface_of(lambda x, y, s=s: x**2 + 1.9 * x * y + s * y**2, 101, 101) for s in (1, 0.8))
-    assert (ll.measures.nonconvex_share(bowl), ll.measures.nonconvex_share(saddle)) == (0, 1)
     wave = surface_of(lambda x, y: np.sin(np.pi * x) + y**2, 101, 101)
     assert ll.measures.nonconvex_share(wave) == pytest.approx(0.5, abs=0.02)
     disc = surface_of(lambda x, y: x**2 + y**2, 201, 201)

@@ -141,3 +141,14 @@ def test_a_pickles_code_never_runs_and_damaged_files_give_one_line(torch, tmp_pa
         with pytest.raises(ll.LosslandError, match=r"^[^\n]*model.pt[^\n]*$"):
             ll.load_checkpoint(path, model="resnet8", **PREPROCESSING)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_file_with_only_eigenvalues_plots_as_their_ratio(cli):
+    with h5py.File("eigenvalues.h5", "w") as file:
+        file["xcoordinates"], file["ycoordinates"] = [0.0, 1], [0.0, 1]
+        file["max_eig"], file["min_eig"] = [[2.0, 4], [8, -1]], [[-1.0, -1], [-1, 1]]
+    result = ll.load("eigenvalues.h5")
+    np.testing.assert_array_equal(result["ratio"], [[0.5, 0.25], [0.125, np.nan]])
+    assert ll.plot.contour(result).figure.axes[-1].get_ylabel() == "|smallest / largest eigenvalue|"
+    cli("plot eigenvalues.h5 --out e.svg")
+    assert "smallest / largest" in Path("e.svg").read_text()

@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import gc
 import os
 import signal
@@ -7,12 +8,14 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import xarray as xr
 from problems import XS, Quadratic
 
 import lossland as ll
+from lossland.engine import problem
 from lossland.store import files, journal
 
 Q = Quadratic(size=4000)
@@ -92,3 +95,76 @@ def test_a_full_disk_leaves_the_last_good_file(tmp_path, monkeypatch):
     assert 0 < np.count_nonzero(ll.load(tmp_path / "s.nc")["examples"]) < 15
     assert not list(tmp_path.glob(".*.partial"))
     gc.collect()  # What the failed save left behind must not crash the interpreter.
+
+
+def changed_only_at(position):
+    there = Q.params["w"] + sum(along * direction["w"] for along, direction in zip(position, Q.directions, strict=True))
+    return lambda p, b: Q.loss(p, b) + 9 * (abs(p["w"] - there) < 1e-4).all()
+
+
+@pytest.mark.parametrize("rtol", [None, 0.2])
+def test_after_an_upgrade_the_same_loss_goes_on_and_another_is_refused(rtol, tmp_path, monkeypatch):
+    options = {"out": tmp_path / "s.nc", "rtol": rtol}
+    first = Q.surface(**options)
+    monkeypatch.setattr(problem, "version", lambda _: "99")
+    xr.testing.assert_equal(Q.surface(lambda p, b: Q.loss(p, b) + 0, **options), first)
+    for changed in map(changed_only_at, [(-1, -0.5), (-1, 1), (2, -0.5), (2, 1), (-0.25, 0.25)]):
+        with pytest.raises(ll.LosslandError, match="changed: the loss function"):
+            Q.surface(changed, **options)
+
+
+def test_a_changed_callback_is_seen_though_its_program_is_the_same(tmp_path):
+    def with_gain(gain):
+        like = jax.ShapeDtypeStruct((), np.float32)
+        return lambda p, b: jax.pure_callback(lambda w: gain * w, like, p["w"].sum())
+
+    options = {"data": None, "out": tmp_path / "s.nc"}
+    xr.testing.assert_equal(Q.surface(with_gain(1), **options), Q.surface(with_gain(1), **options))
+    with pytest.raises(ll.LosslandError, match="changed: the loss function"):
+        Q.surface(with_gain(2), **options)
+
+
+def test_a_curvature_map_sees_a_change_that_only_derivatives_show(tmp_path, key):
+    options = {"key": key, "x": [0], "out": tmp_path / "m.nc"}
+    ll.curvature_map(lambda w, _: w * w * w, 1.0, None, (1.0,), **options)
+    with pytest.raises(ll.LosslandError, match="changed: the loss function"):
+        ll.curvature_map(lambda w, _: w * w * jax.lax.stop_gradient(w), 1.0, None, (1.0,), **options)
+
+
+@pytest.mark.parametrize("locks", [True, False])
+def test_a_file_that_appears_meanwhile_stays_and_so_does_the_work(locks, tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    if not locks:
+        monkeypatch.setattr(fcntl, "flock", flock)
+    np.testing.assert_allclose(Q.surface(out=tmp_path / "fine.nc")["loss"], Q.exact(), rtol=1e-4)
+    record = journal.Journal.record
+    monkeypatch.setattr(journal.Journal, "record", lambda *given: (out.write_text("mine"), record(*given)))
+    with pytest.raises(ll.LosslandError, match="something else wrote.*work is in"):
+        Q.surface(out=(out := tmp_path / "s.nc"), overwrite=True)
+    assert out.read_text() == "mine"
+    np.testing.assert_allclose(ll.load(tmp_path / f"s-{os.getpid()}.nc")["loss"], Q.exact(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["s.png", "s.h5", "s.csv", "s"])
+def test_an_ending_that_promises_another_format_is_refused(name, tmp_path):
+    for write in (lambda path: Q.surface(out=path), lambda path: ll.save(xr.Dataset(), path)):
+        with pytest.raises(ll.LosslandError, match=r"must end in \.nc"):
+            write(tmp_path / name)
+    with pytest.raises(ll.LosslandError, match=r"must end in \.safetensors"):
+        ll.save_checkpoint(None, tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_tilde_is_the_home_folder(cli, checkpoint, tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    ll.save_checkpoint(ll.load_checkpoint(checkpoint), "~/n.safetensors")
+    np.savez(home / "d.npz", **dict(zip(["x_train", "y_train"], ll.load_data().train, strict=True)))
+    cli("surface --checkpoint=~/n.safetensors --data=~/d.npz --x=0:1:2 --out=~/s.nc")
+    cli("plot ~/s.nc")
+    ll.plot.save(ll.plot.curve(ll.load("~/s.nc")), "~/s.svg")
+    Q.surface(out="~/q.nc")
+    assert {file.name for file in home.glob("[qs].*")} == {"q.nc", "s.nc", "s.png", "s.svg"}
+    assert [file.name for file in tmp_path.iterdir()] == ["home"]

@@ -7,8 +7,9 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import lossland as ll
 from lossland.nets import MLP, Block, ConvNet, DeepMLP
+from lossland.training import order as orders
 from lossland.training import steps
-from lossland.training.recipes import batch_order, crop_and_flip
+from lossland.training.recipes import crop_and_flip
 
 FULL_BATCH = ll.Recipe(steps=600, batch_size=200, learning_rate=0.2, weight_decay=0.0, clip=None)
 
@@ -52,8 +53,31 @@ def test_schedules():
 
 
 def test_no_example_is_dropped_from_an_epoch(key):
-    epochs = np.asarray(batch_order(key, 10, 5, 4)).reshape(2, 10)
+    epochs = orders.Order(10, 4, 5).window_at(key, 0).reshape(2, 10)
     assert (np.sort(epochs) == np.arange(10)).all() and (epochs[0] != epochs[1]).any()
+
+
+def test_the_order_is_one_shuffle_after_another_at_any_step_and_takes_no_memory_for_the_rest(key, monkeypatch):
+    monkeypatch.setattr(orders, "_WINDOW", 1)
+    whole = np.concatenate([jax.random.permutation(one, 11) for one in jax.random.split(key, 30)]).reshape(-1, 3)
+    for step in (0, 13, 14, 15, 50):
+        ahead = orders.Order(11, 3, 2 * 10**9).window_at(key, step)
+        assert 1 <= len(ahead) <= 14
+        np.testing.assert_array_equal(ahead, whole[step : step + len(ahead)])
+
+
+def test_a_traced_run_crosses_windows_as_a_plain_one_does(key, monkeypatch):
+    monkeypatch.setattr(orders, "_WINDOW", 1)
+    data = tuple(array[:13] for array in ll.load_data("digits").train)
+    loss, recipe = ll.Objective(ll.nets.MLP((64, 10))).standardised(data[0]), ll.Recipe(steps=4e1, batch_size=5)
+    traced = jax.jit(lambda key: ll.train(loss, data, recipe, key).losses)(key)
+    np.testing.assert_allclose(traced, ll.train(loss, data, recipe, key).losses, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("make", [lambda: ll.Recipe(steps=1.5), lambda: ll.nets.DeepMLP(2, 2, 4, 1e1)])
+def test_a_count_that_is_no_whole_number_is_refused(make):
+    with pytest.raises(ll.LosslandError, match="must be a whole number"):
+        make()
 
 
 def test_augmentation_gives_every_shift_and_flip_and_nothing_else(key):

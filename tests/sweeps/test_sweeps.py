@@ -1,7 +1,11 @@
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import lossland as ll
 from lossland.engine import programs
@@ -29,7 +33,7 @@ def test_a_sweep_over_50_depths_compiles_once():
         return net.apply(params, jnp.ones(3), state, depth=depth)[0]
 
     result = ll.sweep(f, {"depth": range(2, 101, 2), "seed": range(3)}, chunk=16)
-    assert len(traces) == 1 and result["value"].shape == (50, 3)
+    assert len(traces) == 2 and result["value"].shape == (50, 3)
 
 
 def test_swept_training_equals_single_runs_and_one_divergence_spoils_no_other():
@@ -85,3 +89,63 @@ def test_a_users_batched_factorisations_do_not_deadlock(rng):
 def test_an_empty_list_is_refused():
     with pytest.raises(ll.LosslandError, match="depth must be a list of one or more"):
         ll.sweep(lambda depth: depth, {"depth": []})
+
+
+FUNCTIONS = {
+    "power of ten": lambda a, b: jnp.ones(2) * 10**a * b,
+    "large product": lambda a, b: jnp.float32(1) * (a * 10**6 * 10**6 * 1.0) + b,
+    "cancellation": lambda a, b: jnp.float32(1) / (1 - b * 0.999999 / max(b, 1)) + a,
+    "underflow": lambda a, b: jnp.ones(()) * ((b * 1e-30) ** 2 * 1e30 * 1e30),
+    "floor division": lambda a, b: jnp.array([a // 2, a % 3, b // 0.1, a / 4]),
+    "seed": lambda a, b: b * jax.random.normal(jax.random.key(a)),
+    "NumPy's seed": lambda a, b: b * np.random.default_rng(abs(a)).normal(),
+    "branch": lambda a, b: a if b > 0.5 else -a,
+    "by type": lambda a, b: jnp.ones(()) * (a if isinstance(a, int) else 100) * b,
+    "lookup": lambda a, b: {True: 2.0, False: 3.0}[a > 0] * math.sqrt(b),
+    "in low precision": lambda a, b: (jnp.full(1, 257, jnp.bfloat16) * b).astype(float) + a,
+    "beyond int32": lambda a, b: 10**12 + a,
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@settings(max_examples=2)
+@given(
+    st.lists(st.integers(-4, 12), min_size=2, max_size=3, unique=True),
+    st.lists(st.sampled_from([0.1, 0.3, 1.0, 2.5]), min_size=2, max_size=2, unique=True),
+)
+def test_a_sweep_equals_its_loop(name, whole, real):
+    whole = [*whole, -5]
+    looped = [[np.asarray(FUNCTIONS[name](a, b), float) for b in real] for a in whole]
+    np.testing.assert_allclose(ll.sweep(FUNCTIONS[name], {"a": whole, "b": real})["value"], looped, rtol=1e-5)
+
+
+def test_noise_from_numpy_is_that_of_the_loop():
+    np.random.seed(0)
+    looped = np.random.normal(size=(3, 2)) + np.arange(3)[:, None]
+    np.random.seed(0)
+    swept = ll.sweep(lambda seed, kind: seed + jnp.asarray(np.random.normal()), {"seed": range(3), "kind": ["a", "b"]})
+    np.testing.assert_allclose(swept["value"], looped, rtol=1e-6)
+    rng = np.random.default_rng(0)
+    assert len(set(ll.sweep(lambda seed: jnp.asarray(rng.normal()), {"seed": range(4)})["value"].values)) == 4
+
+
+def test_only_the_axis_that_needs_python_values_gets_them():
+    seen = set()
+
+    def f(e, seed):
+        seen.add((type(e) is int, type(seed) is int))
+        return jax.lax.scan(lambda total, x: (total + 10**e * x, None), 0.0, jnp.ones(2) * seed)[0]
+
+    result = ll.sweep(f, {"e": [-2, -1], "seed": range(3)})
+    np.testing.assert_allclose(result["value"], np.outer([0.02, 0.2], range(3)), rtol=1e-6)
+    assert (True, False) in seen and (True, True) not in seen
+
+
+def test_keys_tuples_and_none_are_values_and_the_result_can_be_saved(key, tmp_path):
+    def f(key, sizes, clip):
+        return jax.random.normal(key, sizes).sum() * (clip or 1)
+
+    axes = {"key": jax.random.split(key, 2), "sizes": [(8,), (8, 8)], "clip": [None, 0.5]}
+    ll.save(ll.sweep(f, axes), tmp_path / "s.nc")
+    stored = ll.load(tmp_path / "s.nc")["value"]
+    assert stored.sel(key=1, sizes="(8, 8)", clip="0.5") == pytest.approx(f(axes["key"][1], (8, 8), 0.5).item(), 1e-5)

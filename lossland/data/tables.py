@@ -1,0 +1,129 @@
+"""CSV and TSV tables, as Excel, pandas and R save them."""
+
+import csv
+import warnings
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..errors import LosslandError
+from ..store.limits import check_claim
+from .contents import Contents, numbered
+
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
+# Numbers are the same in every code page, and escapes keep different names different.
+_ENCODING, _ON_OTHER_BYTES = "utf-8-sig", "backslashreplace"
+_LINES_FOR_HEADER = 50
+_DECIMAL_COMMA = r"[-+]?\d*,?\d+([eE][-+]?\d+)?"
+_THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"
+
+
+class _Header(NamedTuple):
+    line: int
+    separator: str
+    names: list[str]
+
+
+def read_table(path: Path, target: str | None, features: Sequence[str], classes: Sequence[str]) -> Contents:
+    """Every other column is a feature, unless `features` names them. A target of text gives classes."""
+    check_claim(path.stat().st_size)
+    header = _header(path, target)
+    table = _body(path, header, target)
+    if missing := [name for name in features if name not in table]:
+        raise LosslandError(f"has no column {missing[0]!r}, which the model was trained on")
+    features = tuple(features or (name for name in table if name != target))
+    if not features or table.empty:
+        raise LosslandError(f"has no {'rows' if features else 'column'} beside the header and the target")
+    used = table[[*features, target]]
+    for name, column in used.items():
+        if column.isna().any():
+            raise LosslandError(f"line {column.isna().idxmax()} has no value for {name!r}; fill it in or drop the row")
+    numbers = _numbers(used, header.separator)
+    for name in features:
+        if numbers[name].isna().any():
+            line = numbers[name].isna().idxmax()
+            raise LosslandError(
+                f"line {line} has {table[name][line]!r} for {name!r}, which is not a plain number; write numbers "
+                "without units or grouping, and encode or drop a column of text"
+            )
+    x = numbers[list(features)].to_numpy(float)
+    is_number = numbers[target].notna()
+    if is_number.all() and not classes:
+        return Contents({"x_train": x, "y_train": numbers[target].to_numpy(float)}, features)
+    if is_number.mean() > 0.5 and not classes:
+        line = is_number.idxmin()
+        raise LosslandError(f"line {line} has {table[target][line]!r} for {target!r}, whose other values are numbers")
+    labels = table[target].str.strip().tolist()
+    classes = tuple(classes or sorted(set(labels)))
+    return Contents({"x_train": x, "y_train": numbered(labels, classes)}, features, classes)
+
+
+def _header(path: Path, target: str | None) -> _Header:
+    """The first line that names the target. It also shows the separator."""
+    with path.open(encoding=_ENCODING, errors=_ON_OTHER_BYTES) as file:
+        lines = list(islice(file, _LINES_FOR_HEADER))
+    if "\0" in "".join(lines):
+        raise LosslandError('is UTF-16 or not text; in Excel, save it as "CSV UTF-8"')
+    headers = [
+        _Header(number, separator, [name.strip() for name in next(csv.reader([line], delimiter=separator), [])])
+        for number, line in enumerate(lines)
+        for separator in "\t;,"
+    ]
+    for header in headers:
+        if target in header.names and len(header.names) > 1:
+            return header
+    columns = ", ".join(max(headers[:3], key=lambda header: len(header.names)).names[:12])
+    lack = "needs --target, the column to predict" if target is None else f"has no column {target!r}"
+    raise LosslandError(f"{lack}; its first line has {columns}")
+
+
+def _body(path: Path, header: _Header, target: str | None) -> pd.DataFrame:
+    """The named columns, with the file's line numbers as the index."""
+    with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
+        table = pd.read_csv(
+            path,
+            sep=header.separator,
+            skiprows=header.line + 1,
+            names=range(len(header.names)),
+            index_col=False,
+            dtype={header.names.index(target or ""): str},
+            keep_default_na=False,
+            na_values=[""],
+            skip_blank_lines=False,
+            low_memory=False,
+            encoding=_ENCODING,
+            encoding_errors=_ON_OTHER_BYTES,
+        )
+    table.index += header.line + 2
+    table = table.dropna(how="all")
+    named = {place: name for place, name in enumerate(header.names) if name and not name.startswith("Unnamed: ")}
+    # Unnamed columns before the named ones are the row index that pandas and R write.
+    for place in range(min(named), len(header.names)):
+        if place not in named and table[place].notna().any():
+            raise LosslandError(f"column {place + 1} has values but no name; name it or drop it")
+    if twice := [name for name in named.values() if header.names.count(name) > 1]:
+        raise LosslandError(f"has two columns called {twice[0]!r}")
+    return table[list(named)].rename(columns=named)
+
+
+def _numbers(table: pd.DataFrame, separator: str) -> pd.DataFrame:
+    """NaN where a cell is no number. A decimal comma is read only where it cannot be a mark for thousands."""
+    texts = {name: column.astype(str).str.strip() for name, column in table.items() if column.dtype.kind not in "biuf"}
+    commas = [name for name, text in texts.items() if text.str.contains(",").any()]
+    commas = [name for name in commas if texts[name].str.fullmatch(_DECIMAL_COMMA).mean() > 0.5]
+    if commas:
+        cells = pd.concat([texts[name][texts[name].str.contains(",")] for name in commas])
+        has_points = any(column.dtype.kind == "f" and (column % 1).any() for _, column in table.items())
+        has_points = has_points or any(text.str.fullmatch(r"[-+]?\d*\.\d+").any() for text in texts.values())
+        if has_points or (separator != ";" and cells.str.fullmatch(_THOUSANDS).all()):
+            raise LosslandError(
+                f"line {cells.index[0]} has {cells.iloc[0]!r}, and commas or points may mark decimals or thousands "
+                "here; save the numbers without grouping"
+            )
+    texts |= {name: texts[name].str.replace(",", ".") for name in commas}
+    numbers = table.assign(**{str(name): pd.to_numeric(text, errors="coerce") for name, text in texts.items()})
+    return numbers.astype(float).replace([np.inf, -np.inf], np.nan)

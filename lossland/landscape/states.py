@@ -1,0 +1,61 @@
+"""What `state=` may be, beside a pytree that stays as it is."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.tree_util import Partial
+
+from ..engine.compiling import Traced, compiled
+from ..engine.losses import Weights
+from ..params import trees
+from ..params.trees import PyTree
+
+# For each untrained leaf that is nowhere negative, by its path: the least that some models have.
+Least = Mapping[str, np.ndarray]
+
+
+class MovingState(NamedTuple):
+    """Statistics that move with the weights. Beyond the models a variance would go negative, so it stops at `least`."""
+
+    origin: PyTree
+    directions: Sequence[PyTree]
+    least: Least
+
+
+class RecomputedState(NamedTuple):
+    statistics: Callable[[PyTree, PyTree], PyTree]
+    batch: PyTree
+
+
+class Floored(NamedTuple):
+    """Any other state, with floors for the variances that are kept among the parameters."""
+
+    state: PyTree
+    least: Least
+
+
+def recomputed(statistics: Callable[[PyTree, PyTree], PyTree], batch: PyTree) -> RecomputedState:
+    """A `state=` that is `statistics(params, batch)` at each point. For our nets that is `loss.calibrate`."""
+    return RecomputedState(statistics, batch)
+
+
+def state_at_origin(state: PyTree, params: PyTree) -> PyTree:
+    """What the loss gets with these parameters."""
+    if isinstance(state, Floored):
+        return state_at_origin(state.state, params)
+    if isinstance(state, RecomputedState):
+        arguments = trees.split(params)[0], state.batch
+        return compiled(Traced(on_weights(state.statistics, params), *arguments), arguments)(*arguments)()
+    return state.origin if isinstance(state, MovingState) else state
+
+
+def on_weights(statistics: Callable[[PyTree, PyTree], PyTree], like: PyTree) -> Callable[[Weights, PyTree], Partial]:
+    """`statistics` on flat parameters. Its result's leaves are the state's arrays, and calling it gives the state."""
+    params_from = trees.split(like)[1]
+
+    def flat(parameters: Weights, batch: PyTree) -> Partial:
+        arrays, state_from = trees.split(statistics(params_from(parameters), batch))
+        return Partial(state_from, arrays)
+
+    return flat

@@ -1,0 +1,1 @@
+"""One function over every combination of some settings, with the results of a Python loop."""

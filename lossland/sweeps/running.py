@@ -1,0 +1,113 @@
+"""A group of a sweep's runs as tasks for the workers."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ..engine import programs
+from ..engine.compiling import Traced, compiled_around
+from ..engine.placement import mesh_of, place
+from ..engine.workers import Lane, Workers, lanes_of
+from .planning import Group
+
+# A program of up to this many steps, and no loop, takes under a second to run without compiling.
+_CHEAP_STEPS = 64
+
+
+class Part(NamedTuple):
+    """Some runs' indices on each axis, and their outputs."""
+
+    places: dict[str, np.ndarray]
+    outputs: dict[str, np.ndarray]
+
+
+Task = Callable[[Lane], Part]
+
+
+def tasks_of(group: Group, one: Traced | None, chunk: int | None, workers: Workers) -> Iterator[Task]:
+    if one is not None and workers.on_cpu and _convolves_in_a_loop(one):
+        # Given plain numbers, `train` steps from Python, which spares it the CPU's slow looped kernel.
+        yield from (partial(_in_python, group, run) for run in range(group.runs))
+    elif one is not None and _agrees_with_python(group, one, tasks := _compiled(group, one, chunk, workers), workers):
+        yield from tasks
+    else:
+        # In the caller's thread and in order, since the function may not be pure.
+        for run in range(group.runs):
+            yield partial(_done, _in_python(group, run))
+
+
+def _done(part: Part, _: Lane) -> Part:
+    return part
+
+
+def _in_python(group: Group, run: int, _: Lane | None = None) -> Part:
+    return Part({name: held[[run]] for name, held in group.places.items()}, group.in_python(run))
+
+
+def _convolves_in_a_loop(one: Traced) -> bool:
+    loops = [equation for equation in programs.equations(one.program) if equation.primitive.name == "scan"]
+    return any(programs.convolves(loop.params["jaxpr"]) for loop in loops)
+
+
+def _agrees_with_python(group: Group, one: Traced, tasks: list[Task], workers: Workers) -> bool:
+    """Where it is cheap, the last run is made both ways. That shows a function which looks at a setting's type."""
+    steps = [equation.primitive.name for equation in programs.equations(one.program)]
+    if len(steps) > _CHEAP_STEPS or {"scan", "while"} & set(steps) or programs.calls_back(one.program):
+        return True
+    (last,) = workers.in_order(lambda task, lane: task(lane), tasks[-1:])
+    # A function may also be written for traced settings alone.
+    with suppress(AttributeError, TypeError):
+        looped = group.in_python(group.runs - 1)
+        return looped.keys() == last.outputs.keys() and all(_close(looped[k], last.outputs[k][-1:]) for k in looped)
+    return True
+
+
+def _close(one: np.ndarray, other: np.ndarray) -> bool:
+    scale = np.abs(one[np.isfinite(one)], dtype=float).max(initial=0) if np.isrealobj(one) else 0
+    return one.shape == other.shape and np.allclose(one, other, 1e-4, 1e-5 * scale, equal_nan=True)
+
+
+def _compiled(group: Group, one: Traced, chunk: int | None, workers: Workers) -> list[Task]:
+    runs, program, mesh = group.runs, one.program, mesh_of([], programs.meshes(one.program))
+    if mesh or programs.calls_back(program) or (workers.on_cpu and programs.calls_lapack(program, batched=True)):
+        workers.take_turns()
+    slow_in_vmap = workers.on_cpu and (programs.convolves(program) or programs.calls_lapack(program))
+    one_by_one = slow_in_vmap or mesh or programs.calls_back(program)
+    size = 1 if one_by_one else min(chunk or _fitting_chunk(one, runs, workers), runs)
+
+    def many(constants: list[jax.Array], settings: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        if size == 1:
+            outputs = one(constants, {name: column[0] for name, column in settings.items()})
+            return {name: value[None] for name, value in outputs.items()}
+        return jax.vmap(partial(one, constants))(settings)
+
+    def settings_from(start: int, lane: Lane) -> dict[str, jax.Array]:
+        # The last chunk repeats its last run, so that it needs no compilation of its own.
+        return place(group.columns(np.minimum(np.arange(start, start + size), runs - 1)), lane)
+
+    ready = {}
+    for lane in lanes_of(None, mesh) if mesh else workers.lanes[: math.ceil(runs / size)]:
+        constants = place(one.constants, lane)
+        name = "sweep", size, jax.tree.structure(one.outputs)
+        ready[lane] = partial(compiled_around(one, name, many, (constants, settings_from(0, lane)), lane), constants)
+
+    def from_run(start: int, lane: Lane) -> Part:
+        lane = lane if lane in ready else next(iter(ready))
+        outputs = ready[lane](settings_from(start, lane))
+        places = {name: held[start : start + size] for name, held in group.places.items()}
+        return Part(places, {name: np.asarray(value)[: runs - start] for name, value in outputs.items()})
+
+    return [partial(from_run, start) for start in range(0, runs, size)]
+
+
+def _fitting_chunk(one: Traced, runs: int, workers: Workers) -> int:
+    """As many runs as fit a worker's memory, and then as few as give each worker the same number of chunks."""
+    footprint = sum(map(programs.size_in_bytes, programs.intermediates(one.program)))
+    fitting = max(1, workers.schedule.sweep_bytes // max(footprint, 1))
+    chunks_each = math.ceil(runs / (workers.count * fitting))
+    return math.ceil(runs / (workers.count * chunks_each))
