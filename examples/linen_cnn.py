@@ -53,6 +53,6 @@ def problem() -> tuple[Any, Any, Any]:
 
 if __name__ == "__main__":
     _, variables, data = problem()
-    directions = ll.random_directions(jax.random.key(1), variables, 2)
+    directions = ll.random_directions(jax.random.key(1), variables, 2, loss=loss, data=data)
     result = ll.surface(loss, variables, data, directions, x=np.linspace(-1, 1, 15), y=np.linspace(-1, 1, 15))
     ll.plot.save(ll.plot.contour(result), "linen_cnn.png")

@@ -54,7 +54,7 @@ def problem() -> tuple[Any, Any, Any]:
 
 if __name__ == "__main__":
     _, model, windows = problem()
-    directions = ll.random_directions(jax.random.key(1), model, 1)
+    directions = ll.random_directions(jax.random.key(1), model, 1, loss=loss, data=windows)
     ll.plot.save(
         ll.plot.curve(ll.surface(loss, model, windows, directions, x=np.linspace(-1, 1, 31))), "nnx_transformer.png"
     )

@@ -136,7 +136,8 @@ def plot(result: xr.Dataset) -> Figure:
         bands(100 * one.without_several, row[1], legend=False, xlabel="blocks deleted", **errors)
         for kind in KINDS:
             row[2].scatter(one.tau.sel(net=kind), 100 * one.swapped.sel(net=kind), 12, COLOURS[kind])
-        row[2].set(xlabel="Kendall's tau of the order", xinverted=True, **errors)
+        row[2].set(xlabel="Kendall's tau of the order", **errors)
+        row[2].invert_xaxis()
         row[3].bar(one.length, stats.binom.pmf(one.length, one.sizes["block"], 0.5), color="0.8", label="of the paths")
         ll.plot.band(one.share.sel(net="residual"), row[3], color=COLOURS["residual"], label="of the gradient")
         row[3].set(xlabel="branches on the path", ylabel="share")

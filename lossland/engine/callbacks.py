@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from ..errors import LosslandError
-from ..flow import CALLS, Program, body_of, scan_counts
+from ..flow import CALLS, Program, body_of, scan_counts, shape_of
 from . import programs
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]
@@ -48,15 +48,17 @@ def in_pieces(program: Program) -> Run:
         known = dict(zip([*body.constvars, *body.invars], [*getattr(program, "consts", ()), *inputs], strict=True))
 
         def read(atoms: Sequence[Any]) -> list[Any]:
-            return [
-                np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else known[atom] for atom in atoms
-            ]
+            return [_as(atom.val, atom) if isinstance(atom, Literal) else known[atom] for atom in atoms]
 
         for takes, gives, piece in pieces:
             known.update(zip(gives, piece(read(takes)), strict=True))
         return read(body.outvars)
 
     return run
+
+
+def _as(values: Any, variable: Any) -> np.ndarray:
+    return np.array(values, variable.aval.dtype).reshape(shape_of(variable))
 
 
 def _evaluate(piece: Jaxpr, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -88,10 +90,10 @@ def _in_python(equation: JaxprEqn) -> Run:
 def _call_back(equation: JaxprEqn, inputs: Sequence[Any]) -> Sequence[Any]:
     arguments = [jnp.asarray(one) for one in inputs]
     results = jax.tree.leaves(equation.params["callback"](*arguments)) or ()
-    found, promised = [np.shape(one) for one in results], [one.aval.shape for one in equation.outvars]
+    found, promised = [np.shape(one) for one in results], list(map(shape_of, equation.outvars))
     if promised and found != promised:
         raise LosslandError(f"a callback in the loss returned the shapes {found}, but promised {promised}")
-    return [np.array(result, one.aval.dtype) for result, one in zip(results, equation.outvars, strict=False)]
+    return [_as(result, one) for result, one in zip(results, equation.outvars, strict=False)]
 
 
 def _while(equation: JaxprEqn, condition: Run, body: Run, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -119,4 +121,4 @@ def _scan(equation: JaxprEqn, body: Run, inputs: Sequence[Any]) -> Sequence[Any]
         for column, result in zip(columns, results[carried:], strict=True):
             column.append(result)
     stacked = zip(columns, equation.outvars[carried:], strict=True)
-    return [*carry, *(np.array(column[::order], one.aval.dtype).reshape(one.aval.shape) for column, one in stacked)]
+    return [*carry, *(_as(column[::order], one) for column, one in stacked)]

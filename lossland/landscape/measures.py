@@ -1,7 +1,6 @@
 """Numbers that summarise a surface, a curve or a training run."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -101,10 +100,12 @@ def over_directions(
     """
     check_counts(2, draws=draws)
     layout: dict[str, Any] = {name: options.pop(name) for name in ("norm", "axes", "freeze") if name in options}
-    draw = partial(random_directions, loss=loss, data=data, state=options.get("state"), **layout)
+    reading: dict[str, Any] = {"loss": loss, "data": data, "state": options.get("state"), **layout}
     count = 1 if options.get("y") is None else 2
     slices = [
-        surface(loss, params, data, draw(one, params, n=count), axes=layout.get("axes"), **options)
+        surface(
+            loss, params, data, random_directions(one, params, count, **reading), axes=layout.get("axes"), **options
+        )
         for one in jax.random.split(key, draws)
     ]
     values = {name: ("draw", [measure(one) for one in slices]) for name, measure in measures.items()}
