@@ -10,7 +10,7 @@ from ..errors import LosslandError, reading
 from ..store.limits import check_claim
 from .contents import Contents, numbered
 
-_TEST_NAMES = ("test", "val", "valid", "validation")
+_TRAIN_NAMES, _TEST_NAMES = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 # What operating systems and data sets leave beside images.
 _NOT_IMAGES = (".csv", ".db", ".ini", ".json", ".md", ".txt", ".xml")
 _GREY, _DEEP = ("1", "L", "LA"), ("F", "I", "I;16", "I;16B", "I;16L")
@@ -22,9 +22,10 @@ def holds_classes(folder: Path) -> bool:
 
 def read_images(folder: Path, classes: Sequence[str]) -> Contents:
     """CLASS/IMAGE, or the same under train/ and test/. Classes are numbered in the order of their names."""
-    inside = {child.name.lower(): child for child in _folders(folder)}
-    roots = {"train": inside.get("train", folder)}
-    if "train" in inside and (tests := [inside[name] for name in _TEST_NAMES if name in inside]):
+    # A folder of images that is called train holds a class.
+    inside = {child.name.lower(): child for child in _folders(folder) if _folders(child)}
+    roots = {"train": next((inside[name] for name in _TRAIN_NAMES if name in inside), folder)}
+    if roots["train"] != folder and (tests := [inside[name] for name in _TEST_NAMES if name in inside]):
         roots["test"] = tests[0]
     files = {split: _by_class(root) for split, root in roots.items()}
     classes = tuple(classes or files["train"])
@@ -54,8 +55,11 @@ def _by_class(root: Path) -> dict[str, list[Path]]:
             raise LosslandError(f"the class folder {folder} holds no images")
     if not found:
         raise LosslandError(f"{root} must hold a folder of images for each class")
-    if len(found) == 1 and _folders(root / next(iter(found))):
-        raise LosslandError(f"{root} holds only the folder {next(iter(found))}; name the folder that holds the classes")
+    within = {tuple(child.name for child in _folders(root / name)) for name in found}
+    if len(within) == 1 and len(within.pop()) > 1:
+        raise LosslandError(
+            f"the classes may be the folders in {root} or those in each of them; name one of the latter"
+        )
     return found
 
 
@@ -83,4 +87,11 @@ def _pixels(file: Path, mode: str | None) -> np.ndarray:
         image = ImageOps.exif_transpose(stored)
         # A palette may hold transparency, which Pillow drops only from RGBA without a warning.
         image = image.convert("RGBA") if image.mode == "P" else image
-        return np.atleast_3d(np.asarray(image.convert(mode) if mode else image))
+        pixels = np.atleast_3d(np.asarray(image.convert(mode) if mode else image))
+        if (
+            "A" in image.getbands()
+            and np.ptp(np.asarray(image.getchannel("A")))
+            and not np.ptp(pixels, axis=(0, 1)).any()
+        ):
+            raise LosslandError("has its picture in its transparency alone; put it on a background")
+        return pixels

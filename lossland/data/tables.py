@@ -2,7 +2,8 @@
 
 import csv
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -18,8 +19,9 @@ SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 # Numbers are the same in every code page, and escapes keep different names different.
 _ENCODING, _ON_OTHER_BYTES = "utf-8-sig", "backslashreplace"
 _LINES_FOR_HEADER = 50
+_MAY_BE_MISSING = frozenset({"NA", "N/A", "#N/A", "NaN", "nan"})
 _DECIMAL_COMMA = r"[-+]?\d*,?\d+([eE][-+]?\d+)?"
-_THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"
+_THOUSANDS = r"[-+]?[1-9]\d{0,2}[,.]\d{3}"
 
 
 class _Header(NamedTuple):
@@ -58,6 +60,10 @@ def read_table(path: Path, target: str | None, features: Sequence[str], classes:
         line = is_number.idxmin()
         raise LosslandError(f"line {line} has {table[target][line]!r} for {target!r}, whose other values are numbers")
     labels = table[target].str.strip().tolist()
+    if unknown := _MAY_BE_MISSING.intersection(labels):
+        raise LosslandError(
+            f"{target!r} has {min(unknown)!r}, which may be a class or a gap; rename it or drop those rows"
+        )
     classes = tuple(classes or sorted(set(labels)))
     return Contents({"x_train": x, "y_train": numbered(labels, classes)}, features, classes)
 
@@ -69,28 +75,40 @@ def _header(path: Path, target: str | None) -> _Header:
     if "\0" in "".join(lines):
         raise LosslandError('is UTF-16 or not text; in Excel, save it as "CSV UTF-8"')
     headers = [
-        _Header(number, separator, [name.strip() for name in next(csv.reader([line], delimiter=separator), [])])
-        for number, line in enumerate(lines)
+        _Header(number, separator, [name.strip() for name in names])
         for separator in "\t;,"
+        for number, names in enumerate(csv.reader(lines, delimiter=separator))
     ]
+    headers.sort(key=lambda header: header.line)
     for header in headers:
         if target in header.names and len(header.names) > 1:
             return header
     columns = ", ".join(max(headers[:3], key=lambda header: len(header.names)).names[:12])
     lack = "needs --target, the column to predict" if target is None else f"has no column {target!r}"
-    raise LosslandError(f"{lack}; its first line has {columns}")
+    remedy = '. For letters beyond ASCII, save it as "CSV UTF-8"' * ("\\x" in columns)
+    raise LosslandError(f"{lack}; its first line has {columns}{remedy}")
+
+
+@contextmanager
+def _refusing_long_rows() -> Iterator[None]:
+    """pandas would drop their last cells."""
+    try:
+        with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
+            yield
+    except pd.errors.ParserWarning:
+        raise LosslandError("has rows that are longer than its header; from R, write it with row.names=FALSE") from None
 
 
 def _body(path: Path, header: _Header, target: str | None) -> pd.DataFrame:
     """The named columns, with the file's line numbers as the index."""
-    with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
+    with _refusing_long_rows():
         table = pd.read_csv(
             path,
             sep=header.separator,
             skiprows=header.line + 1,
             names=range(len(header.names)),
             index_col=False,
-            dtype={header.names.index(target or ""): str},
+            dtype=str if header.separator == ";" else {header.names.index(target or ""): str},
             keep_default_na=False,
             na_values=[""],
             skip_blank_lines=False,
@@ -115,15 +133,18 @@ def _numbers(table: pd.DataFrame, separator: str) -> pd.DataFrame:
     texts = {name: column.astype(str).str.strip() for name, column in table.items() if column.dtype.kind not in "biuf"}
     commas = [name for name, text in texts.items() if text.str.contains(",").any()]
     commas = [name for name in commas if texts[name].str.fullmatch(_DECIMAL_COMMA).mean() > 0.5]
-    if commas:
-        cells = pd.concat([texts[name][texts[name].str.contains(",")] for name in commas])
-        has_points = any(column.dtype.kind == "f" and (column % 1).any() for _, column in table.items())
-        has_points = has_points or any(text.str.fullmatch(r"[-+]?\d*\.\d+").any() for text in texts.values())
-        if has_points or (separator != ";" and cells.str.fullmatch(_THOUSANDS).all()):
-            raise LosslandError(
-                f"line {cells.index[0]} has {cells.iloc[0]!r}, and commas or points may mark decimals or thousands "
-                "here; save the numbers without grouping"
-            )
+    marked = pd.concat([pd.Series(dtype=str), *(texts[name][texts[name].str.contains(",")] for name in commas)])
+    points = pd.concat([pd.Series(dtype=str), *(text[text.str.fullmatch(r"[-+]?\d*\.\d+")] for text in texts.values())])
+    has_points = len(points) or any(column.dtype.kind == "f" and (column % 1).any() for _, column in table.items())
+    # Where semicolons part the cells, it is the point that may group thousands.
+    grouping = points if separator == ";" else marked
+    if (len(marked) and has_points) or (len(grouping) and grouping.str.fullmatch(_THOUSANDS).all()):
+        cells = grouping if len(grouping) else marked
+        raise LosslandError(
+            f"line {cells.index[0]} has {cells.iloc[0]!r}, and commas or points may mark decimals or thousands here; "
+            "save the numbers without grouping, and with commas between the cells"
+        )
     texts |= {name: texts[name].str.replace(",", ".") for name in commas}
+    texts = {name: text.str.upper().replace({"TRUE": "1", "FALSE": "0"}) for name, text in texts.items()}
     numbers = table.assign(**{str(name): pd.to_numeric(text, errors="coerce") for name, text in texts.items()})
     return numbers.astype(float).replace([np.inf, -np.inf], np.nan)

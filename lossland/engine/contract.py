@@ -53,6 +53,8 @@ class Contract:
 
         `probe` is the loss traced with a multiple of PROBE_SIZE examples, if it takes that many.
         """
+        if self._data.unpack:
+            return
         found = self._dependences(probe or self._loss)
         if found.get(SAMPLE_WEIGHT, Dependence()).on_weights:
             raise LosslandError(
@@ -102,6 +104,8 @@ class Contract:
                 f"batch; turn dropout off, put the noise into the data, or {self._in_one_batch}"
             )
         remedy = "use running statistics"
+        if name == SAMPLE_WEIGHT or (loss.is_weighted and tried[-1]):
+            remedy = f"do not divide {SAMPLE_WEIGHT} by its sum or its mean"
         if name in means:
             remedy = f"{self._average}. For a weighted or masked mean, {_WEIGH}. For batch norm, {remedy}"
         raise LosslandError(

@@ -47,7 +47,11 @@ class Model:
                 if weights is not None and values.ndim and values.shape != weights.shape:
                     raise LosslandError(f"{name} has {len(values)} values, but {SAMPLE_WEIGHT} has {len(weights)}")
             total = 1 if weights is None else weights.mean()
-            return {name: _weighted(values, weights).mean() / total for name, values in outputs.items()}
+            means = {name: _weighted(values, weights).mean() / total for name, values in outputs.items()}
+            if weights is None:
+                return means
+            # The one example's own weight shows whether these were valid.
+            return means | {SAMPLE_WEIGHT: jnp.where((weights.min() >= 0) & (total > 0), 1.0, jnp.nan)[None]}
 
         return Model(averaged, self.params, self.state)
 

@@ -67,8 +67,7 @@ class Problem:
         tables = self.calls.tables(kernels.sample_weights, Points.one(self.weights[home]), self.blocks(1), home)
         found = np.concatenate([table.ravel() for _, table in tables], dtype=float)
         if not (np.isfinite(found).all() and found.min() >= 0 and found.any()):
-            got = f"from {found.min():g} to {found.max():g}"
-            raise LosslandError(f"{SAMPLE_WEIGHT} must be finite, never negative and not all zero; got values {got}")
+            raise LosslandError(f"{SAMPLE_WEIGHT} must be finite, never negative and not all zero")
         return found
 
     @property

@@ -141,6 +141,16 @@ def inputs(program: Program) -> list[Shaped]:
     return _arrays(body_of(program).invars)
 
 
+def readers(program: Program) -> list[set[str]]:
+    """For each input, the operations that read it. One that is returned as it is has the reader "return"."""
+    body = body_of(program)
+    found: dict[int, set[str]] = {id(variable): set() for variable in body.invars}
+    for name, atoms in [("return", body.outvars), *((one.primitive.name, one.invars) for one in body.eqns)]:
+        for atom in atoms:
+            found.get(id(atom), set()).add(name)
+    return list(found.values())
+
+
 def intermediates(program: Program) -> Iterator[Shaped]:
     """The shape and type of every array that the program computes."""
     for equation in equations(program):

@@ -16,18 +16,30 @@ _BY_CHANCE = 1e-6
 # What float32 leaves of a normalisation, and what storing it in bfloat16 does.
 _TIGHTEST, _LOOSEST = 3e-6, 1e-2
 _ALIKE = 1e-4
+_ENOUGH_ENTRIES = 2**14
 
 
 class _Squares:
-    """Of a weight's entries and of a direction's."""
+    """Sums of the squares of a weight's entries and of a direction's. Large ones are read once for each sum."""
 
     def __init__(self, weight: Tensor, step: Tensor) -> None:
-        self.weight, self.step = (np.square(np.abs(np.asarray(array)), dtype=float) for array in (weight, step))
+        arrays = map(np.asarray, (weight, step))
+        self.weight, self.step = (np.abs(array) if np.iscomplexobj(array) else array for array in arrays)
+        self._sums: dict[tuple[int, ...], list[np.ndarray]] = {}
+
+    def sums(self, axes: Sequence[int]) -> list[np.ndarray]:
+        """The weight's and the direction's, for each index of these axes."""
+        if not axes and self._sums:
+            return [sums.sum(keepdims=True) for sums in next(iter(self._sums.values()))]
+        if tuple(axes) not in self._sums:
+            every = list(range(self.weight.ndim))
+            found = (np.einsum(one, every, one, every, list(axes), dtype=float) for one in (self.weight, self.step))
+            self._sums[tuple(axes)] = [np.ravel(sums) for sums in found]
+        return self._sums[tuple(axes)]
 
     def ratios(self, axes: Sequence[int]) -> np.ndarray:
         """The direction's norm over the weight's, for each index of these axes. Dead filters have none."""
-        summed = tuple(axis for axis in range(self.weight.ndim) if axis not in axes)
-        weight, step = (np.ravel(squares.sum(summed)) for squares in (self.weight, self.step))
+        weight, step = self.sums(axes)
         alive = weight > 1e-12 * weight.max()
         return np.sqrt(step[alive] / weight[alive])
 
@@ -52,13 +64,14 @@ class _Squares:
 
     @property
     def is_gaussian_times_weight(self) -> bool:
-        ratios = self.ratios(range(self.weight.ndim))
+        some = _Squares(*(array.reshape(-1)[:_ENOUGH_ENTRIES] for array in (self.weight, self.step)))
+        ratios = some.ratios([0])
         return not ratios.size or bool(abs(np.mean(ratios**2) - 1) < 5 * math.sqrt(2 / len(ratios)))
 
     @property
     def follows_weight(self) -> bool:
         """Whether it is a multiple of the weight, whose norms are in proportion along any axes."""
-        return bool(np.sqrt(self.weight * self.step).sum() > 0.9999 * math.sqrt(self.weight.sum() * self.step.sum()))
+        return bool(np.abs(self.weight * self.step).sum(dtype=float) > 0.9999 * math.sqrt(np.prod(self.sums(()))))
 
 
 def scaling_of(leaves: Sequence[Leaf], steps: Sequence[Tensor | None], layout: Layout, what: str) -> str:
@@ -71,7 +84,7 @@ def scaling_of(leaves: Sequence[Leaf], steps: Sequence[Tensor | None], layout: L
         if roles is not None:
             _check_axes(squares, roles, what)
         kinds &= set(_kinds(squares, roles))
-        total += squares.step.sum()
+        total += squares.sums(())[1].item()
     if moves and kinds:
         return next(kind for kind in ("filter", "layer", "weight") if kind in kinds)
     return "unit" if math.isclose(total, 1, rel_tol=1e-4) else "other"

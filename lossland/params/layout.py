@@ -51,9 +51,10 @@ class Layout:
         leaves, self._axes = trees.numeric_leaves(params), axes or {}
         trees.select(trees.leaves(params), list(self._axes))
         self._trained = list(filter(is_trained, leaves))
-        self._uses = None
+        self._uses, self._also_meant = None, {}
         if uses is not None and uses.show_a_layer:
             self._uses = {leaf.names: uses.strongest.get(slot, []) for slot, leaf in enumerate(leaves)}
+            self._also_meant = {leaf.names: uses.also_meant.get(slot, []) for slot, leaf in enumerate(leaves)}
 
     def stated(self, leaf: Leaf) -> Role | None:
         stated = [axes for pattern, axes in self._axes.items() if len(leaf.shape) > 1 and self._is_for(leaf, pattern)]
@@ -85,7 +86,7 @@ class Layout:
         uses = None if self._uses is None else self._uses[leaf.names]
         if uses is None or any(map(_is_doubt, uses)):
             return None
-        return stated + [_from_use(leaf, use) for use in uses or [_UNUSED]]
+        return stated + [_from_use(leaf, use) for use in self._also_meant[leaf.names] + (uses or [_UNUSED])]
 
     def _read(self, leaf: Leaf) -> Role:
         if self._uses is None:

@@ -13,18 +13,20 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from ..flow import CALLS, ELEMENTWISE, REDUCTIONS, Flow, Program, body_of, names, shape_of
+from ..flow import CALLS, COPIES, ELEMENTWISE, REDUCTIONS, Flow, Program, body_of, names, shape_of
 from . import trails
 from .trails import NOTHING, Trail, along
 
 _UNIT = frozenset({0})
 _ADDITIONS = names("add add_any concatenate dynamic_update_slice stack sub")
+_KEEP_A_WEIGHT = COPIES | _ADDITIONS | names("complex conj div mul neg select_n")
 _ROOTS = names("log pow rsqrt sqrt")
 
 
 class Strength(IntEnum):
     """A leaf's strongest uses decide its layout."""
 
+    ALSO_MEANT = -1
     BIAS = 0
     UNFOLLOWED = 1
     TABLE = 2
@@ -42,10 +44,14 @@ class Use(NamedTuple):
 
 
 class Uses(NamedTuple):
-    """The strongest uses of each weight that has any, and the untrained weights whose root or logarithm is taken."""
+    """The strongest uses of each weight that has any, and the untrained weights whose root or logarithm is taken.
+
+    `also_meant` has readings that are not chosen, but that the loss does not contradict.
+    """
 
     strongest: dict[int, list[Use]]
     variances: frozenset[int]
+    also_meant: dict[int, list[Use]]
 
     @property
     def show_a_layer(self) -> bool:
@@ -65,7 +71,8 @@ def read_uses(program: Program, trained: Sequence[bool]) -> Uses:
         slot: [use for use in uses if use.strength == max(one.strength for one in uses)]
         for slot, uses in reader.uses.items()
     }
-    return Uses(strongest, frozenset(reader.variances))
+    others = {slot: [use for use in uses if use.strength == Strength.ALSO_MEANT] for slot, uses in reader.uses.items()}
+    return Uses(strongest, frozenset(reader.variances), others)
 
 
 class _Source(IntEnum):
@@ -77,21 +84,30 @@ class _Source(IntEnum):
 
 
 class _View(NamedTuple):
-    """A weight as part of an array. `links` are its axes that were summed with other weights', and those weights."""
+    """A weight as part of an array. `links` are its axes that were summed with other weights', and those weights.
+
+    `is_low_rank` says that the last such sum was over fewer entries than either factor has otherwise.
+    """
 
     slot: int
     trail: Trail
     links: frozenset[tuple[frozenset[int], frozenset[int]]] = frozenset()
+    is_low_rank: bool = False
 
 
 @dataclass(frozen=True)
 class _Array:
-    """`units` marks the axes of a signal that a layer made, as against the example's own. None if not known."""
+    """`units` marks the axes of a signal that a layer made, as against the example's own. None if not known.
+
+    `scales` are the matrices that the signal was multiplied by in the last step.
+    """
 
     views: frozenset[_View] = frozenset()
     source: _Source = _Source.NONE
     units: Trail | None = None
     untrained: frozenset[int] = NOTHING
+    scales: frozenset[_View] = frozenset()
+    is_one_hot: bool = False
 
 
 class _Reader(Flow[_Array]):
@@ -134,12 +150,30 @@ class _Reader(Flow[_Array]):
             return [self._product(equation, facts)]
         if name in ("gather", "dynamic_slice") and facts[0].views:
             return [self._lookup(equation, facts)]
-        if name in REDUCTIONS and facts[0].views:
+        if name in REDUCTIONS and (facts[0].views or facts[0].scales):
             return [self._reduction(equation, facts[0])]
         if name == "optimization_barrier":
             return list(facts)
         results = [self._carried(equation, facts, result) for result in range(len(equation.outvars))]
-        return [self._met(equation, facts, results[0])] if name in ELEMENTWISE | _ADDITIONS else results
+        if name == "eq" or (name in COPIES and facts[0].is_one_hot):
+            return [replace(results[0], views=frozenset(), is_one_hot=bool(results[0].source))]
+        if name not in ELEMENTWISE | _ADDITIONS:
+            return results
+        return [self._as_signal(equation, results[0]) or self._met(equation, facts, results[0])]
+
+    def _as_signal(self, equation: JaxprEqn, result: _Array) -> _Array | None:
+        """A product of weights that gets a bias or an activation was a layer on a learned input, such as a query."""
+        name, shape = equation.primitive.name, shape_of(equation.outvars[0])
+        if result.source or not any(view.links for view in result.views):
+            return None
+        biases = [view for view in result.views if name == "add" and _copies(view, shape) > 1]
+        if name in _KEEP_A_WEIGHT and not biases:
+            return None
+        for bias in biases:
+            self._note(bias, Strength.BIAS, "bias")
+        along_biases = {axis for bias in biases for axis in self._spanned(bias, shape)}
+        units = tuple(_UNIT if axis in along_biases else NOTHING for axis in range(len(shape)))
+        return _Array(source=_Source.CONSTANTS, units=units if biases else None)
 
     def _note(self, view: _View, strength: Strength, reason: str) -> None:
         if not self._backward:
@@ -192,7 +226,9 @@ class _Reader(Flow[_Array]):
             if len(axes) > 1 and any(all(not one or one[axis] == 1 for one in signals) for axis in axes):
                 kept.add(view)
         units = result.units and tuple(_UNIT if axis in scaled else held for axis, held in enumerate(result.units))
-        return _Array(frozenset(kept), result.source, units)
+        matrices = (view for view in result.views if len(self._spanned(view, shape)) > 1)
+        scales = frozenset(matrices if equation.primitive.name == "mul" else ())
+        return _Array(frozenset(kept), result.source, units, scales=scales)
 
     def _added(self, view: _View, axes: Sequence[int], units: Trail | None) -> None:
         """A bias lies along a layer's units. A table, as of positions, also lies along an axis of the example."""
@@ -220,6 +256,11 @@ class _Reader(Flow[_Array]):
                 for view in fact.views:
                     if len(self._spanned(view, shapes[side])) > 1 and not fact.source:
                         self._note_filters(view, along(view.trail, summed[side]), Strength.TABLE, "learned input")
+            elif other.is_one_hot and len(shapes[side]) == 2 and len(summed[side]) == 1:
+                for view in fact.views:
+                    self._note_filters(view, view.trail[1 - summed[side][0]], Strength.WITH_DATA, "one-hot embedding")
+                    self._note_filters(view, view.trail[summed[side][0]], Strength.ALSO_MEANT, "matrix product")
+                units.append(_moved_units(equation, side, (_UNIT,) * 2))
             elif fact.views:
                 strength = Strength.WITH_DATA if other.source == _Source.DATA else Strength.WITH_CONSTANTS
                 reason = "matrix product" if is_dot else "convolution"
@@ -240,10 +281,13 @@ class _Reader(Flow[_Array]):
         fewest = min(_copies(view, shape) for view in views)
         fan_ins = {view: along(view.trail, summed) for view in views if _copies(view, shape) == fewest}
         fan_ins = _with_linked({view: axes for view, axes in fan_ins.items() if axes}, views)
+        is_update = any(not view.links for view in fan_ins)
         for view in views:
             own = [axis for axis in self._spanned(view, shape) if axis not in summed]
             if view not in fan_ins:
                 self._note(view, Strength.BIAS, "bias or scale")
+            elif view.links and along(view.trail, summed) and not (view.is_low_rank or is_update):
+                self._note(view, strength, "it may be a factor of a weight, or a layer on a learned input")
             elif fan_ins[view] & along(view.trail, own):
                 self._note(view, strength, "only a part of one of its axes is summed over")
             else:
@@ -255,14 +299,18 @@ class _Reader(Flow[_Array]):
         """A product of weights alone is a weight, as in a low-rank update."""
         summed = _summed_and_shared(equation)[0]
         slots = [frozenset(v.slot for v in f.views if along(v.trail, a)) for f, a in zip(facts, summed, strict=True)]
-        linked = []
+        shapes = [shape_of(variable) for variable in equation.invars]
+        rank = math.prod(shapes[0][axis] for axis in summed[0])
+        others = [math.prod(shape) // max(rank, 1) for shape in shapes]
+        linked, is_low_rank = [], rank <= min(others) and rank < max(others)
         for side, fact in enumerate(facts):
             views = set()
             for view in fact.views:
                 axes, partners = along(view.trail, summed[side]), slots[1 - side] - {view.slot}
                 if axes and partners and not view.links and len(self._shapes[view.slot]) > 1:
                     self._note_filters(view, axes, Strength.WITH_CONSTANTS, "product with another weight")
-                views.add(view._replace(links=view.links | {(axes, partners)}) if axes else view)
+                factor = view._replace(links=view.links | {(axes, partners)}, is_low_rank=is_low_rank)
+                views.add(factor if axes else view)
             linked.append(_Array(frozenset(views)))
         return self._carried(equation, linked) if shape_of(equation.outvars[0]) else _Array()
 
@@ -297,9 +345,9 @@ class _Reader(Flow[_Array]):
         return _Array(frozenset(_with_rows(equation, view, rows, taken) for view in views))
 
     def _reduction(self, equation: JaxprEqn, fact: _Array) -> _Array:
-        """A sum over a matrix that spreads a signal is a layer written out. A norm of weights is just a number."""
+        """A sum over a matrix that scales a signal is a layer written out. A norm of weights is just a number."""
         shape, axes = shape_of(equation.invars[0]), equation.params["axes"]
-        reduced = frozenset(view for view in fact.views if along(view.trail, axes))
+        reduced = frozenset(view for view in fact.views | fact.scales if along(view.trail, axes))
         layers = frozenset(view for view in reduced if set(self._spanned(view, shape)) - set(axes))
         if fact.source and layers and equation.primitive.name == "reduce_sum":
             self._layer(layers, shape, axes, (), Strength.TABLE, "sum of products")

@@ -33,7 +33,6 @@ _STEPS: dict[str, Callable[..., np.ndarray]] = {
     "mul": np.multiply,
     "ne": np.not_equal,
     "neg": np.negative,
-    "or": lambda one, other: one.astype(int) | other.astype(int),
     "pow": np.power,
     "rem": np.fmod,
     "round": np.rint,
@@ -65,6 +64,18 @@ def is_as_in_python(program: Program, columns: Sequence[np.ndarray | None]) -> b
     return replay.agrees
 
 
+def _may_differ(equation: JaxprEqn, numbers: Sequence[_Number]) -> bool:
+    """Whether this step on a setting may stand for one that Python or NumPy does otherwise."""
+    name, result = equation.primitive.name, equation.outvars[0]
+    kind = getattr(getattr(result.aval, "dtype", None), "kind", "")
+    # JAX raises to a whole power bit by bit, which is wrong for a negative one, and its True + True is True.
+    if name in ("shift_right_logical", "or"):
+        return True
+    # A NumPy array would have had 64 bits.
+    is_large = max(np.abs(number.in_python).max() for number in numbers) >= 2**24
+    return bool(shape_of(result)) and ((name == "mul" and kind in ("i", "u")) or (name in ("add", "sub") and is_large))
+
+
 class _Replay(Flow[_Number | None]):
     agrees = True
 
@@ -92,8 +103,7 @@ class _Replay(Flow[_Number | None]):
     def operation(self, equation: JaxprEqn, facts: Sequence[_Number | None]) -> list[_Number | None]:
         name, numbers = equation.primitive.name, [fact for fact in facts if fact is not None]
         step = (lambda base: base ** equation.params["y"]) if name == "integer_pow" else _STEPS.get(name)
-        # JAX raises to a whole power bit by bit, which is wrong for a negative one.
-        if name == "shift_right_logical" and any(number.in_python.ndim for number in numbers):
+        if any(number.in_python.ndim for number in numbers) and _may_differ(equation, numbers):
             self.agrees = False
         if step is None or len(numbers) < len(facts):
             return [None] * len(equation.outvars)

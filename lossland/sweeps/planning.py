@@ -1,10 +1,13 @@
 """Which of a sweep's axes can be traced without changing any result. The others get Python values."""
 
+import inspect
 import itertools
 import math
+import pickle
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +17,7 @@ import numpy as np
 from ..engine import programs
 from ..engine.casts import check_integers
 from ..engine.compiling import Traced
+from ..errors import LosslandError
 from ..params import trees
 from ..params.trees import Tensor
 from .arithmetic import is_as_in_python
@@ -40,7 +44,14 @@ class Group(NamedTuple):
 
     def in_python(self, run: int) -> dict[str, np.ndarray]:
         """One run as the loop has it, with a first axis of length 1."""
-        return {name: np.asarray(value)[None] for name, value in _named(self.function(**self.settings(run))).items()}
+        try:
+            output = _named(self.function(**self.settings(run)))
+            return {name: np.asarray(value)[None] for name, value in output.items()}
+        except (jax.errors.UnexpectedTracerError, jax.errors.TracerArrayConversionError) as error:
+            raise LosslandError(
+                "the function keeps JAX values from call to call, in a cache or a sequence of keys; make them afresh "
+                "before the sweep, and take keys from a setting, or name every axis in static"
+            ) from error
 
     def split(self, traced: Sequence[str]) -> Iterator["Group"]:
         """A group for each combination of the axes that are traced no longer, in the loop's order."""
@@ -66,7 +77,7 @@ def plan(group: Group, traceable: Sequence[str]) -> Iterator[tuple[Group, Traced
     for traced in _choices(group, traceable):
         parts = group.split(traced)
         first = next(parts)
-        with _keeping_generators() as has_drawn:
+        with _keeping_generators(group.function) as has_drawn:
             one = _faithful_trace(first)
             # Noise from NumPy would be drawn once, and be the same in every run.
             is_noisy = one is not None and (has_drawn() or not _is_repeatable(first, one))
@@ -110,21 +121,30 @@ def _faithful_trace(group: Group) -> Traced | None:
     except Exception:
         return None
     columns = [column if isinstance(column, np.ndarray) else None for column in jax.tree.leaves(group.columns())]
-    return one if is_as_in_python(one.program, columns) else None
+    # A setting that the program never reads went into a name or a test of its type, if it was used at all.
+    is_read = all(programs.readers(one.program))
+    return one if is_read and is_as_in_python(one.program, columns) else None
 
 
 def _is_repeatable(group: Group, one: Traced) -> bool:
-    with suppress(Exception):
+    try:
         return len({trees.digest(programs.constants(trace.program)) for trace in (one, _trace(group))}) == 1
-    return False
+    except Exception:
+        return False
 
 
 @contextmanager
-def _keeping_generators() -> Iterator[Callable[[], bool]]:
-    """Put back the global generators of Python and NumPy. Meanwhile, tell whether they were used."""
-    python, numpy = random.getstate(), np.random.get_state()
+def _keeping_generators(function: Callable[..., Any]) -> Iterator[Callable[[], bool]]:
+    """Put back the global generators and those that the function names. Meanwhile, tell whether they were used."""
+    reached = inspect.getclosurevars(function) if inspect.isfunction(function) else None
+    named = [*reached.nonlocals.values(), *reached.globals.values()] if reached else []
+    keepers: list[Any] = [(random.getstate, random.setstate), (np.random.get_state, np.random.set_state)]
+    keepers += [(one.get_state, one.set_state) for one in named if isinstance(one, np.random.RandomState)]
+    for bits in (one.bit_generator for one in named if isinstance(one, np.random.Generator)):
+        keepers.append((partial(getattr, bits, "state"), partial(setattr, bits, "state")))
+    states = [get() for get, _ in keepers]
     try:
-        yield lambda: random.getstate() != python or trees.digest(np.random.get_state()) != trees.digest(numpy)
+        yield lambda: pickle.dumps([get() for get, _ in keepers]) != pickle.dumps(states)
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        for (_, put), state in zip(keepers, states, strict=True):
+            put(state)

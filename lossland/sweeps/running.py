@@ -17,6 +17,8 @@ from .planning import Group
 
 # A program of up to this many steps, and no loop, takes under a second to run without compiling.
 _CHEAP_STEPS = 64
+# Training and deep nets amplify the rounding by which a batched run differs from a plain one.
+_AMPLIFIED_ROUNDING = 0.05
 
 
 class Part(NamedTuple):
@@ -55,21 +57,31 @@ def _convolves_in_a_loop(one: Traced) -> bool:
 
 
 def _agrees_with_python(group: Group, one: Traced, tasks: list[Task], workers: Workers) -> bool:
-    """Where it is cheap, the last run is made both ways. That shows a function which looks at a setting's type."""
+    """Runs that are made both ways show a function that looks at a setting's type or text.
+
+    A costly function gets one such run, or none if its settings are only seeds.
+    """
     steps = [equation.primitive.name for equation in programs.equations(one.program)]
-    if len(steps) > _CHEAP_STEPS or {"scan", "while"} & set(steps) or programs.calls_back(one.program):
+    is_cheap = len(steps) <= _CHEAP_STEPS and not {"scan", "while"} & set(steps)
+    are_seeds = all(name.startswith("random_") for names in programs.readers(one.program) for name in names)
+    if are_seeds and not is_cheap:
         return True
-    (last,) = workers.in_order(lambda task, lane: task(lane), tasks[-1:])
-    # A function may also be written for traced settings alone.
-    with suppress(AttributeError, TypeError):
-        looped = group.in_python(group.runs - 1)
-        return looped.keys() == last.outputs.keys() and all(_close(looped[k], last.outputs[k][-1:]) for k in looped)
+    for index in (0, -1) if is_cheap else (0,):
+        (part,) = workers.in_order(lambda task, lane: task(lane), [tasks[index]])
+        tasks[index] = partial(_done, part)
+        # A function may also be written for traced settings alone.
+        with suppress(AttributeError, TypeError):
+            looped, swept = group.in_python(index % group.runs), part.outputs
+            rtol = 1e-4 if is_cheap else _AMPLIFIED_ROUNDING
+            if looped.keys() != swept.keys() or not all(_close(looped[k], swept[k][[index]], rtol) for k in looped):
+                return False
     return True
 
 
-def _close(one: np.ndarray, other: np.ndarray) -> bool:
-    scale = np.abs(one[np.isfinite(one)], dtype=float).max(initial=0) if np.isrealobj(one) else 0
-    return one.shape == other.shape and np.allclose(one, other, 1e-4, 1e-5 * scale, equal_nan=True)
+def _close(one: np.ndarray, other: np.ndarray, rtol: float) -> bool:
+    sizes = np.abs(one.astype(complex))
+    atol = rtol * sizes[np.isfinite(sizes)].max(initial=0)
+    return one.shape == other.shape and np.allclose(one.astype(complex), other, rtol, atol, equal_nan=True)
 
 
 def _compiled(group: Group, one: Traced, chunk: int | None, workers: Workers) -> list[Task]:

@@ -12,8 +12,8 @@ _FACTOR = math.sqrt(10)
 # A feature's typical sizes are these quantiles of its nonzero values. Unlike moments, heavy tails leave them steady.
 _LEVELS = (0.25, 0.5, 0.75)
 # Room for the quantiles' own error, which counts where they fall between two clusters of values.
-_MARGIN = 0.14
-_LEAST_VALUES = 30
+_MARGIN, _MARGIN_IN_ERRORS = 0.14, 3
+_LEAST_VALUES = 5
 # In standard errors. Each of many features gets a stricter test than all together.
 _SURE_OF_ONE, _SURE_OF_ALL = 5, 3
 # Half of any data lies within sqrt(2) deviations of its mean (Chebyshev).
@@ -31,9 +31,9 @@ def _rows(x: np.ndarray) -> np.ndarray:
 
 
 def typical_sizes(x: np.ndarray) -> tuple[tuple[float, ...], ...]:
-    """For each feature, its quantiles. Zeros if it has too few values that are not zero."""
+    """For each feature, the quantiles of its values that are not zero, and their count. Zeros if they are too few."""
     sizes = (column[column > 0] for column in np.abs(_rows(x)).T)
-    found = [np.quantile(one, _LEVELS) if len(one) >= _LEAST_VALUES else (0, 0, 0) for one in sizes]
+    found = [(*np.quantile(one, _LEVELS), len(one)) if len(one) >= _LEAST_VALUES else (0,) * 4 for one in sizes]
     return tuple(tuple(map(float, quantiles)) for quantiles in found)
 
 
@@ -58,17 +58,20 @@ def _rescaled_by_sizes(rows: np.ndarray, typical: np.ndarray) -> np.ndarray | No
     """Which features have too many values far beyond one of their quantiles, if any have."""
     sizes = np.abs(rows)
     counted, features = (sizes > 0) & typical.all(axis=1), np.zeros(len(typical), bool)
-    for level, quantile in zip(_LEVELS, typical.T, strict=True):
+    *quantiles, in_training = typical.T
+    for level, quantile in zip(_LEVELS, quantiles, strict=True):
         for beyond, share in [(sizes > _FACTOR * quantile, 1 - level), (sizes < quantile / _FACTOR, level)]:
             found, counts = (beyond & counted).sum(axis=0), counted.sum(axis=0)
-            features |= _exceed(found.sum(), counts.sum(), share, _SURE_OF_ALL)
-            features |= _exceed(found, counts, share, _SURE_OF_ONE)
+            features |= _exceed(found.sum(), counts.sum(), in_training.sum(), share, _SURE_OF_ALL)
+            features |= _exceed(found, counts, in_training, share, _SURE_OF_ONE)
     return features if features.any() else None
 
 
-def _exceed(found: np.ndarray, counts: np.ndarray, share: float, errors: float) -> np.ndarray:
+def _exceed(found: np.ndarray, counts: np.ndarray, in_training: np.ndarray, share: float, errors: float) -> np.ndarray:
     """In the units of training, at most this share would be found."""
-    return found > share * counts + np.maximum(_MARGIN * counts, errors * np.sqrt(share * (1 - share) * counts))
+    spread = math.sqrt(share * (1 - share))
+    margin = np.maximum(_MARGIN, _MARGIN_IN_ERRORS * spread / np.sqrt(np.maximum(in_training, 1)))
+    return found > share * counts + np.maximum(margin * counts, errors * spread * np.sqrt(counts))
 
 
 def _rescaled_by_moments(rows: np.ndarray, mean: Sequence[float], std: Sequence[float]) -> np.ndarray | None:

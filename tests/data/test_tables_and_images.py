@@ -7,7 +7,7 @@ from PIL import Image
 
 import lossland as ll
 
-TABLE = pd.DataFrame({"width": [1.5, 2.25, -3e-5, 1234.5], "kind": ["b", "NA", "b", "é"], "count": [1, 2, 3, 4]})
+TABLE = pd.DataFrame({"width": [1.5, 2.25, -3e-5, 1234.5], "kind": ["b", "None", "b", "é"], "count": [1, 2, 3, 4]})
 SAVED = {
     "pandas": lambda: TABLE.to_csv().encode(),
     "pandas, twice": lambda: TABLE.reset_index(names="Unnamed: 0").to_csv().encode(),
@@ -18,6 +18,7 @@ SAVED = {
     "Excel with margins": lambda: (
         b"Sizes,,,\n,,,\n" + TABLE.to_csv(index=False, lineterminator=",\n").encode() + b",,,\n"
     ),
+    "broken title": lambda: b'"Sizes\nin cm",\n' + TABLE.to_csv().encode(),
     "typed": lambda: TABLE.to_csv(index=False).replace(",", ", ").encode(),
 }
 
@@ -27,7 +28,7 @@ def test_a_table_is_the_same_however_it_was_saved(how, tmp_path):
     (tmp_path / "t.CSV").write_bytes(SAVED[how]())
     data = ll.load_data(tmp_path / "t.CSV", target="kind")
     np.testing.assert_array_equal(data.train[0], TABLE[["width", "count"]].to_numpy("f"))
-    assert [data.classes[label][-1] in "bA" for label in data.train[1]] == [True, True, True, False]
+    assert [data.classes[label] in ("b", "None") for label in data.train[1]] == [True, True, True, False]
     assert data.features == ("width", "count") and len(data.classes) == 3
 
 
@@ -41,7 +42,9 @@ def test_a_table_is_the_same_however_it_was_saved(how, tmp_path):
         ('a,y\n"1,234",2\n5,3', "decimals or thousands"),
         ("a;b;y\n1,5;1.234;2", "decimals or thousands"),
         ("a,y,y\n1,2,2", "two columns called 'y'"),
-        ("a,y\n1,2,3\n4,5,6", "damaged"),
+        ("a,y\n1,2,3\n4,5,6", "longer than its header"),
+        ("a;y\n1.234;2\n987;3", "decimals or thousands"),
+        ("a,y\n1,u\n2,NA\n3,v", "a class or a gap"),
         ("a,y\n", "no rows"),
         ("a\0,\0y\0", "UTF-16"),
     ],
@@ -91,14 +94,14 @@ def test_folders_of_images(cli, rng):
     saved("set/train/dog/1.png", colour.convert("RGBA"))
     saved("set/train/dog/more/2.PNG", colour.rotate(90, expand=True), exif=turned)
     saved("set/train/cat/1.bmp", colour.quantize())
-    saved("set/val/dog/1.png", Image.fromarray(pixels[..., 0]))
+    saved("set/testing/dog/1.png", Image.fromarray(pixels[..., 0]))
     for junk in ("set/train/.DS_Store", "set/train/cat/Thumbs.db", "set/train/cat/._1.bmp", "set/README.md"):
         Path(junk).write_text("junk")
     data = ll.load_data("set")
     np.testing.assert_array_equal(data.train[0], [pixels] * 3)
     np.testing.assert_array_equal(data.test[0], [pixels[..., [0, 0, 0]]])
     assert (data.classes, data.train[1].tolist(), data.test[1].tolist()) == (("cat", "dog"), [0, 1, 1], [1])
-    assert ll.load_data("set/val").train[0].shape == (1, 4, 2, 1)
+    assert ll.load_data("set/testing").train[0].shape == (1, 4, 2, 1)
     saved("set/train/cat/2.png", colour.resize((3, 3)))
     with pytest.raises(ll.LosslandError, match="2.png is 3x3 pixels, but .*1.bmp is 2x4"):
         ll.load_data("set")

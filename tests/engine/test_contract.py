@@ -186,6 +186,11 @@ def test_mistakes_are_refused_by_name(loss, data, message):
         ll.evaluate(loss, 1.0, data)
 
 
+def test_weights_are_checked_in_one_batch_too():
+    with pytest.raises(ll.LosslandError, match="never negative"):
+        ll.evaluate(lambda p, b: {"loss": b, "sample_weight": b - 1}, 1.0, np.arange(4.0), batch_size=4)
+
+
 def test_wide_types_are_taken_where_nothing_is_lost():
     data = np.c_[np.full(100, 1.7e9 + 1), 2**24 + 2 * np.arange(100), np.full(100, 0.1).cumsum() / np.arange(1, 101)]
     assert ll.evaluate(lambda p, b: b[:, 1] - 2**24, 1.0, data)["loss"] == 99

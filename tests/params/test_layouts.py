@@ -124,6 +124,12 @@ def test_what_the_loss_leaves_open_is_asked(apply, doubt, key, rng):
     assert ll.settings(ll.surface(options["loss"], params, VECTORS, stated, x=[0]))["scaling"] == ["filter"]
 
 
+def test_a_layer_on_a_learned_input_is_not_taken_for_a_factor(key):
+    params = {"latents": np.ones((3, 7)), "query": np.ones((7, 4))}
+    with pytest.raises(ll.LosslandError, match="filters of query.*learned input"):
+        ll.random_directions(key, params, loss=lambda p, x: (x @ (p["latents"] @ p["query"]).T).sum(1), data=VECTORS)
+
+
 def test_a_contradicted_direction_is_refused_unless_its_axes_are_stated(key):
     params, loss, x, _ = caught("bare outputs first")
     direction = ll.random_directions(key, params, 1)

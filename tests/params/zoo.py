@@ -180,11 +180,25 @@ ZOO = {
         {"scale": [1], "beta": [1]},
     ),
     "bare product": bare(
-        {"a": (3, 2), "b": (2, 5), "c": (5, 4)},
+        {"a": (3, 2), "b": (2, 2), "c": (2, 4)},
         lambda p, x: x @ (p["a"] @ p["b"] @ p["c"]).T,
         VECTORS,
         {"a": [0], "b": [0], "c": [0]},
     ),
+    "haiku one-hot": haiku(lambda x: hk.Embed(7, 4, lookup_style="ONE_HOT")(x), TOKENS, {"embeddings": [0]}),
+    "bare label tower": bare(
+        {"labels": (7, 5), "first": (5, 6), "second": (6, 4)},
+        lambda p, x: x @ (jnp.tanh(p["labels"] @ p["first"]) @ p["second"]).T,
+        VECTORS,
+        {"labels": [0], "first": [1], "second": [1]},
+    ),
+    "bare latents": bare(
+        {"latents": (3, 7), "w": (7, 4), "b": (4,)},
+        lambda p, x: x @ (p["latents"] @ p["w"] + p["b"]).T,
+        VECTORS,
+        {"latents": [0], "w": [1]},
+    ),
+    "bare graph attention": bare({"att": (5, 4)}, lambda p, x: (x * p["att"]).sum(2), SEQUENCES, {"att": [0]}),
     "bare physics": bare(
         {"first": (4, 3), "second": (3, 3), "readout": (3,)},
         physics,

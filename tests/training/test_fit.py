@@ -39,8 +39,10 @@ def test_a_test_split_passes_and_a_factor_of_ten_does_not(kind, features):
         assert is_refused(loss, test * 10) and is_refused(loss, test / 10)
 
 
-def test_one_feature_in_other_units_is_named(rng):
-    train, test = rng.lognormal(0, 1, (2, 500, 20))
+@pytest.mark.parametrize("share", [1, 0.04])
+def test_one_feature_in_other_units_is_named(share, rng):
+    train, test = rng.lognormal(0, 0.5, (2, 500, 20)) * (rng.random((2, 500, 20)) < share)
+    assert not is_refused(ll.Objective(ll.nets.MLP((20, 2))).standardised(train), test)
     with pytest.raises(ll.LosslandError, match="feature 7"):
         ll.Objective(ll.nets.MLP((20, 2))).standardised(train).check_inputs(test * np.where(np.arange(20) == 7, 10, 1))
 
