@@ -36,7 +36,7 @@ figures: $(VENV)/.installed
 
 figures-li2018: $(VENV)/.installed
 	$(BIN)/lossland run li2018 --out results $(REFERENCE)
-	cp results/li2018.png results/li2018.json results/li2018.nc figures/
+	cp results/li2018.png results/li2018-2.png results/li2018.txt results/li2018.json results/li2018.nc figures/
 
 bench: torch
 	$(BIN)/pip install --quiet --no-deps $(PEERS)

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from matplotlib.figure import Figure
 
 import lossland as ll
 from lossland.nets import ACTIVATIONS, MLP
 
-from .common import Study, bands, dots
+from .common import Study
+from .drawing import Plate, bands, dots, legend, over_seeds
 from .runner import main
 
 RANGES = {
@@ -82,33 +82,31 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     ]
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure = ll.plot.figure(13, 6)
-    top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=(1, 1.5)).ravel()
-    for ax, name, colour in zip(top.subplots(1, len(RANGES), sharey=True), RANGES, ll.plot.COLOURS, strict=True):
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
+    shapes, axes = ll.plot.panels(1, len(RANGES), width=width, least=9, aspect=1.2, extra=2, sharey=True)
+    for ax, name in zip(axes, RANGES, strict=True):
         one = result.sel(activation=name).isel(seed=0)
-        ax.plot(one.z, one.output, color=colour, linewidth=2, label="$f(z)$")
-        ax.plot(one.z, one.derivative, "--", color="0.35", linewidth=1.2, label="$f\\,'(z)$")
-        ax.set(xlabel="$z$", ylim=(-1.5, 2.5))
-        ax.set_title(f"{name.replace('_', ' ')}\nrange {RANGES[name]}", fontsize=10)
+        ax.plot(one.z, one.output, color="black", label="$f(z)$")
+        ax.plot(one.z, one.derivative, "--", color=ll.plot.PLAIN, label="derivative")
+        ax.set(
+            xlabel="$z$",
+            ylim=(-1.5, 2.5),
+            yticks=[-1, 0, 1, 2],
+            xticks=[-2, 0, 2],
+            title=f"{name.replace('_', ' ')}\n{RANGES[name]}",
+        )
         ax.grid(color="0.92")
-    top.axes[0].legend(frameon=False, fontsize=8, loc="upper left")
-    growth, learning = axes = bottom.subplots(1, 2)
-    bands(result.signal, growth, "activation", yscale="log", ylabel="root mean square of the outputs")
-    dots(
-        result.hidden_moved,
-        learning,
-        "activation",
-        xlabel="relative change of the hidden layer's weights, a dot a seed",
+    legend(shapes, axes[0])
+    effects, (growth, learning) = ll.plot.panels(1, 2, width=width, least=17, aspect=0.6, extra=3)
+    bands(result.signal, growth, "activation", yscale="log", ylabel="size of the outputs")
+    dots(result.hidden_moved, learning, "activation", xlabel="relative change of the hidden weights")
+    legend(effects, growth)
+    ll.plot.letter([growth, learning], ["signals by layer", "training a 64-32-10 net"])
+    caption = (
+        "(a) The root mean square of each layer's outputs, under weights twice He's size. Relu, leaky relu and gelu "
+        f"overlap, and so do the bounded activations. {over_seeds(result)} (b) Training on digits, a dot for each seed."
     )
-    ll.plot.letter(
-        axes,
-        [
-            "signals under weights twice He's size (relu, leaky relu and gelu overlap)",
-            "training a 64-32-10 net on digits",
-        ],
-    )
-    return figure
+    return [Plate(shapes, "Each activation with its range, and its derivative."), Plate(effects, caption)]
 
 
 if __name__ == "__main__":

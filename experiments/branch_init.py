@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from matplotlib.figure import Figure
 
 import lossland as ll
 
-from .common import LI_RECIPE, Study, bands, dots, gap, over_seeds, scores, subject, sweep_past_divergence
+from .common import LI_RECIPE, Study, gap, scores, subject, sweep_past_divergence
+from .drawing import Plate, bands, dots, legend, over_seeds
 from .runner import main
 
 INITS = {"He": "same", "small": "small", "zero scale": "zero_scale", "Fixup": "fixup"}
@@ -70,23 +70,23 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     ]
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(1, 3, (4.2, 3.7))
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
+    figure, axes = ll.plot.panels(1, 3, width=width, least=16, aspect=0.55, extra=3)
     digits = result.sel(task=TASKS[1])
-    dots(digits.before, axes[0], "init", xlabel="|branch| / |shortcut|, mean over blocks")
+    dots(digits.before, axes[0], "init", xlabel="|branch| / |shortcut|")
     bands(digits.curve, axes[1], "init", yscale="log", ylabel="training loss")
     gentle = result.after.drop_sel(init="He").assign_coords(task=np.arange(len(TASKS)))
-    for init, colour in zip(gentle.init.values, ll.plot.COLOURS[1:], strict=False):
-        ll.plot.band(gentle.sel(init=init), axes[2], color=colour, label=init)
-    axes[2].set_xticks(gentle.task, [task.replace(": ", ":\n") for task in TASKS])
-    axes[2].set(xlabel="", ylabel="|branch| / |shortcut|", ylim=(0, 1.2 * gentle.max()))
-    axes[2].legend(frameon=False, fontsize=8, ncols=3, loc="upper center")
-    ll.plot.letter(axes, ["at the start", "training on the ten classes", "after training"])
-    figure.suptitle(
-        f"Residual {subject(result)}, {ll.settings(result)['depth']} layers, no normalisation ({over_seeds(result)})",
-        fontsize=11,
+    for init, colour, dashes in zip(gentle.init.values, ll.plot.COLOURS[1:], ll.plot.DASHES[1:], strict=False):
+        ll.plot.band(gentle.sel(init=init), axes[2], color=colour, linestyle=dashes)
+    axes[2].set_xticks(gentle.task, ["easy", "digits", "hard"])
+    axes[2].set(xlabel="task", ylabel="|branch| / |shortcut|", ylim=(0, 1.2 * gentle.max()))
+    legend(figure, axes[1])
+    ll.plot.letter(axes, ["at the start", "training on digits", "after training"])
+    caption = (
+        f"Residual {subject(result)}, with {ll.settings(result)['depth']} layers and no normalisation. Sizes are means "
+        f"over blocks. The tasks are {'; '.join(TASKS)}. {over_seeds(result)}"
     )
-    return figure
+    return [Plate(figure, caption)]
 
 
 if __name__ == "__main__":

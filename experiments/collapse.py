@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 import xarray as xr
-from matplotlib.figure import Figure
 
 import lossland as ll
 from lossland.nets import MLP
 
 from .common import Study, stack
+from .drawing import Plate
 from .runner import main
 
 
@@ -59,24 +59,27 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     ]
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(2, 2, (4.4, 3.4))
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
+    figure, axes = ll.plot.panels(2, 2, width=width, aspect=0.7)
     example = ll.nets.from_matrices([[[0.5, 1, -0.5], [-1, 0.5, 1]], [[0.1, 2, -1]]], "linear")
     for ax, (_, params) in zip(axes[0], [example, ll.nets.collapse(*example)], strict=True):
         ll.plot.network(ll.nets.to_matrices(params), ax)
-    sizes = ll.settings(result)["sizes"]
-    deep, single = (ll.nets.summary(MLP(s)).parameters for s in (sizes, (sizes[0], sizes[-1])))
+    titles = ["a linear net", "its one layer"]
     for ax, name, colour in zip(axes[1], result.activation.values, ll.plot.COLOURS[1::-1], strict=True):
         one = result.sel(activation=name).isel(seed=0)
-        layer = "the matrices' product" if name == "linear" else "the best single layer"
         ax.axline((0, 0), slope=1, color="0.6", linewidth=0.8, zorder=0)
-        ax.scatter(one.single, one.deep, 5, colour, label=f"relative miss {float(one.miss):.2g}")
-        ax.set(xlabel=f"logit of {layer} ({single:,} parameters)", ylabel=f"logit of the net ({deep:,} parameters)")
-        ax.legend(frameon=False, fontsize=9, loc="upper left")
-    shape = "-".join(map(str, sizes))
-    titles = ["a linear 2-2-1 net (biases in the circles)", "the one layer that equals it"]
-    ll.plot.letter(axes.flat, titles + [f"{name} {shape}, trained on digits" for name in result.activation.values])
-    return figure
+        ax.scatter(one.single, one.deep, 3, colour, linewidths=0)
+        ax.set(xlabel="logit of one layer", ylabel="logit of the net")
+        titles.append(f"{name}: miss {float(one.miss):.2g}")
+    ll.plot.letter(axes.flat, titles)
+    sizes = ll.settings(result)["sizes"]
+    deep, single = (ll.nets.summary(MLP(s)).parameters for s in (sizes, (sizes[0], sizes[-1])))
+    caption = (
+        "(a, b) A linear 2-2-1 net and the one layer that equals it, with biases in the circles. (c, d) "
+        f"{'-'.join(map(str, sizes))} nets of {deep:,} parameters, trained on digits, against one layer of {single:,}: "
+        "the matrices' product, or for tanh the least-squares layer. Misses are relative."
+    )
+    return [Plate(figure, caption)]
 
 
 if __name__ == "__main__":

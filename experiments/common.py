@@ -10,13 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 import xarray as xr
-from matplotlib.axes import Axes
 
 import lossland as ll
 from lossland.nets import Block, ConvNet, DeepMLP
 
 KINDS = ("plain", "residual")
-COLOURS = {"plain": ll.plot.PLAIN, "residual": ll.plot.RESIDUAL}
 CHANCE_LOSS = float(np.log(10))
 LI_MODELS = {"plain": "resnet56_noshort", "residual": "resnet56"}
 LI_PREPROCESSING: dict[str, Any] = {"mean": (125.3, 123.0, 113.9), "std": (63.0, 62.1, 66.7)}
@@ -105,36 +103,3 @@ def gap(values: xr.DataArray, first: str = "residual", second: str = "plain", di
 def square(points: int) -> dict[str, Any]:
     """The x= and y= of a square grid on [-1, 1]."""
     return dict.fromkeys("xy", np.linspace(-1, 1, points))
-
-
-def bands(values: xr.DataArray, ax: Axes, dim: str = "net", legend: bool = True, **settings: Any) -> None:
-    """A band over seeds for each label of `dim`. `settings` go to `ax.set`."""
-    for index, label in enumerate(values[dim].values):
-        colour = COLOURS.get(label, ll.plot.COLOURS[index])
-        ll.plot.band(values.sel({dim: label}), ax, label=str(label).replace("_", " "), color=colour)
-    ax.set(**settings)
-    if legend:
-        ax.legend(frameon=False, fontsize=8)
-
-
-def dots(values: xr.DataArray, ax: Axes, dim: str, **settings: Any) -> None:
-    """A row for each label of `dim`, with a dot for each seed and a bar at their mean."""
-    labels = values[dim].values
-    for row, label in enumerate(labels):
-        one, colour = values.sel({dim: label}).values, COLOURS.get(label, ll.plot.COLOURS[row])
-        ax.plot(one, row + np.linspace(-0.15, 0.15, len(one)), "o", color=colour, markersize=4, clip_on=False)
-        ax.plot([one.mean()] * 2, [row - 0.3, row + 0.3], color="0.2", linewidth=1)
-    ax.set_yticks(range(len(labels)), [str(label).replace("_", " ") for label in labels])
-    ax.set(ylim=(len(labels) - 0.5, -0.5), **settings)
-
-
-def log_ticks(ax: Axes, values: Iterable[Any]) -> None:
-    """A log x axis, marked at just these values."""
-    values = np.asarray(values)
-    ax.set_xscale("log")
-    ax.set_xticks(values, [f"{value:g}" for value in values])
-    ax.set_xticks([], minor=True)
-
-
-def over_seeds(result: xr.Dataset) -> str:
-    return f"lines: medians of {result.sizes['seed']} seeds; bands: 10th to 90th percentile"

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 import xarray as xr
-from matplotlib.figure import Figure
 
 import lossland as ll
 
-from .common import COLOURS, KINDS, LI_RECIPE, Study, gap, square, stack, subject
+from .common import KINDS, LI_RECIPE, Study, gap, square, stack, subject
+from .drawing import COLOURS, Plate, maps
 from .runner import main
 
 WEIGHTS = "*/weight"
@@ -68,28 +68,31 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     ]
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(2, 3, (4.3, 3.6))
-    shown = result.isel(seed=0)
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
+    shown, config = result.isel(seed=0), ll.settings(result)
     losses, ratios = ll.plot.shared_scale([shown]), ll.plot.shared_scale([shown], "ratio", vmin=0, vmax=0.5)
-    titles = []
-    for row, kind in zip(axes, KINDS, strict=True):
+    figure, axes = maps(2, 2, width, aspect=0.72, extra=4)
+    spectra, densities = ll.plot.panels(1, 2, width=width, aspect=0.7, sharey=True)
+    ends = []
+    for (loss, ratio), density, kind in zip(axes.T, densities, KINDS, strict=True):
         one = shown.sel(net=kind)
-        ll.plot.contour(one, row[0], scale=losses)
-        ll.plot.contour(one, row[1], variable="ratio", scale=ratios, levels=[0.1, 0.25, 0.5, 1])
-        row[2].semilogy(one.eigenvalue, one.density / one.density.max(), color=COLOURS[kind])
-        row[2].set(
-            xlabel="eigenvalue (each net on its own scale)", ylabel="density, relative to its peak", ylim=(1e-6, 2)
-        )
-        ends = f"from {one.smallest:.3g} to {one.largest:.3g}, trace {one.trace:.3g} ± {one.trace_stderr:.1g}"
-        titles += [f"{kind}: loss", f"{kind}: negative curvature", f"spectrum at the minimum:\n{ends}"]
-    ll.plot.letter(axes.flat, titles)
-    config = ll.settings(result)
-    figure.suptitle(
-        f"Curvature of {config['depth']}-layer {subject(result)}, on {config['examples']} examples (first seed)",
-        fontsize=11,
-    )
-    return figure
+        ll.plot.contour(one, loss, scale=losses, colorbar=False)
+        ll.plot.contour(one, ratio, variable="ratio", scale=ratios, levels=[0.1, 0.25, 0.5, 1], colorbar=False)
+        density.semilogy(one.eigenvalue, one.density / one.density.max(), color=COLOURS[kind])
+        density.set(xlabel="eigenvalue", ylim=(1e-6, 2))
+        ends.append(f"{kind}: {one.smallest:.3g} to {one.largest:.3g}, trace {one.trace:.3g} ± {one.trace_stderr:.1g}")
+    for ax in axes.flat:
+        ax.label_outer()
+    densities[0].set_ylabel("density, relative to its peak")
+    ll.plot.letter(axes.flat, [*KINDS, *KINDS])
+    ll.plot.letter(densities, KINDS)
+    ll.plot.add_colorbar(axes[0], losses, "loss")
+    ll.plot.add_colorbar(axes[1], ratios, "|smallest / largest|")
+    nets = f"{config['depth']}-layer {subject(result)}, on {config['examples']} examples (first seed)"
+    return [
+        Plate(figure, f"The loss, and the ratio of the Hessian's extreme eigenvalues, of {nets}."),
+        Plate(spectra, f"Spectra at the minima, each on its own scale. Eigenvalues, {'; '.join(ends)}."),
+    ]
 
 
 if __name__ == "__main__":

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 import xarray as xr
-from matplotlib.figure import Figure
 
 import lossland as ll
 
-from .common import LI_RECIPE, Study, bands, gap, log_ticks, over_seeds, scores, subject, sweep_past_divergence
+from .common import LI_RECIPE, Study, gap, scores, subject, sweep_past_divergence
+from .drawing import Plate, bands, legend, log_ticks, over_seeds
 from .runner import main
 
 LOOKS_LINEAR = {"placement": "preactivation", "norm": "none", "activation": "crelu", "init": "looks_linear"}
@@ -53,17 +53,19 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     ]
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(1, 2, (4.8, 3.8), sharey=True)
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
+    figure, axes = ll.plot.panels(1, 2, width=width, extra=2, sharey=True)
     for ax, split in zip(axes, ("train", "test"), strict=True):
-        bands(100 * result[split], ax, legend=split == "train", xlabel="depth (weight layers)")
+        bands(100 * result[split], ax, xlabel="depth (weight layers)")
         ax.set_yscale("symlog", linthresh=10, linscale=1.5)
-        ax.set_yticks([0, 2, 4, 6, 8, 10, 20, 50, 100], map(str, [0, 2, 4, 6, 8, 10, 20, 50, 100]))
+        ax.set_yticks([0, 5, 10, 30, 100], map(str, [0, 5, 10, 30, 100]))
         log_ticks(ax, result.depth)
-    axes[0].set(ylabel="error, % (log scale above 10)", ylim=(-0.5, 100))
+    axes[0].set(ylabel="error, %", ylim=(-0.5, 100))
+    legend(figure, axes[0])
     ll.plot.letter(axes, ["training error", "test error"])
-    figure.suptitle(f"Error against depth, {subject(result)} ({over_seeds(result)})", fontsize=10)
-    return figure
+    return [
+        Plate(figure, f"Error against depth, for {subject(result)}, on a log scale above 10%. {over_seeds(result)}")
+    ]
 
 
 if __name__ == "__main__":

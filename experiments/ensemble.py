@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from matplotlib.figure import Figure
 from scipy import special, stats
 
 import lossland as ll
 
-from .common import COLOURS, KINDS, LI_RECIPE, Study, bands, gap, over_seeds, stack, subject
+from .common import KINDS, LI_RECIPE, Study, gap, stack, subject
+from .drawing import COLOURS, Plate, bands, legend, over_seeds
 from .runner import main
 
 DAMAGE = (0, 1, 2, 3, 4, 6)
@@ -126,27 +126,28 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     return found
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(result.sizes["source"], 4, (3.5, 3.2), squeeze=False)
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
     errors: dict[str, Any] = {"ylabel": "test error, %", "ylim": (0, 100)}
-    titles = []
-    for row, source in zip(axes, result.source.values, strict=True):
+    plates = []
+    for source in result.source.values:
+        figure, axes = ll.plot.panels(1, 4, width=width, least=13, aspect=0.7, extra=2)
         one = _part(result, source)
-        bands(100 * one.without_one, row[0], xlabel="block deleted", **errors)
-        bands(100 * one.without_several, row[1], legend=False, xlabel="blocks deleted", **errors)
-        for kind in KINDS:
-            row[2].scatter(one.tau.sel(net=kind), 100 * one.swapped.sel(net=kind), 12, COLOURS[kind])
-        row[2].set(xlabel="Kendall's tau of the order", **errors)
-        row[2].invert_xaxis()
-        row[3].bar(one.length, stats.binom.pmf(one.length, one.sizes["block"], 0.5), color="0.8", label="of the paths")
-        ll.plot.band(one.share.sel(net="residual"), row[3], color=COLOURS["residual"], label="of the gradient")
-        row[3].set(xlabel="branches on the path", ylabel="share")
-        row[3].legend(frameon=False, fontsize=8)
+        bands(100 * one.without_one, axes[0], xlabel="block deleted", **errors)
+        bands(100 * one.without_several, axes[1], xlabel="blocks deleted", **errors)
+        for kind, marker in zip(KINDS, "x.", strict=True):
+            axes[2].plot(one.tau.sel(net=kind), 100 * one.swapped.sel(net=kind), marker, color=COLOURS[kind], mew=0.6)
+        axes[2].set(xlabel="Kendall's tau", **errors)
+        axes[2].invert_xaxis()
+        axes[3].bar(one.length, stats.binom.pmf(one.length, one.sizes["block"], 0.5), color="0.8", label="paths")
+        ll.plot.band(one.share.sel(net="residual"), axes[3], color=COLOURS["residual"], label="gradient")
+        axes[3].set(xlabel="branches taken", ylabel="share")
+        axes[3].legend(frameon=False, loc="upper right", handlelength=1)
+        legend(figure, axes[0])
+        ll.plot.letter(axes, ["deleting one", "several", "swapping blocks", "path lengths"])
         name = subject(result) if source == "trained here" else "Li et al.'s ResNet-56s"
-        titles += [f"{name}:\ndeleting one block", "deleting several", "swapping blocks", "paths of the residual net"]
-    ll.plot.letter(axes.flat, titles)
-    figure.suptitle(f"Lesions of trained nets ({over_seeds(result)})", fontsize=11)
-    return figure
+        caption = f"Lesions of {name}. In (c), crosses are the plain net; (d) is the residual net. {over_seeds(result)}"
+        plates.append(Plate(figure, caption))
+    return plates
 
 
 if __name__ == "__main__":

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 import xarray as xr
-from matplotlib.figure import Figure
 
 import lossland as ll
 from lossland.nets import MLP
 
-from .common import Study, bands, stack
+from .common import Study, stack
+from .drawing import Plate, bands, legend, over_seeds
 from .runner import main
 
 SHOWN_UNITS, STRONGEST = 8, 30
@@ -71,27 +71,28 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     ]
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure, one = ll.plot.figure(12, 4.4), result.isel(seed=0)
-    left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=(1.7, 1)).ravel()
-    cells = left.subplots(1 + one.sizes["hidden"], SHOWN_UNITS, subplot_kw={"xticks": [], "yticks": []})
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
+    one = result.isel(seed=0)
+    rows, inches = 1 + one.sizes["hidden"], ll.plot.figure_width(width)
+    units = ll.plot.figure(inches, 0.2 + 0.72 * inches * rows / SHOWN_UNITS)
+    cells = units.subplots(rows, SHOWN_UNITS, subplot_kw={"xticks": [], "yticks": []})
     limit = float(np.abs(one.filters).max())
     for unit in range(SHOWN_UNITS):
-        image = cells[0, unit].imshow(one.filters[unit], "RdBu_r", vmin=-limit, vmax=limit)
+        image = cells[0, unit].imshow(one.filters[unit], "cividis", vmin=-limit, vmax=limit, interpolation="nearest")
         for ax, favourite in zip(cells[1:, unit], one.favourites[:, unit], strict=True):
-            ax.imshow(favourite, "Greys", vmin=0, vmax=16)
-    left.colorbar(image, ax=cells[0], label="weight", aspect=6)
+            ax.imshow(favourite, "Greys", vmin=0, vmax=16, interpolation="nearest")
+    units.colorbar(image, ax=cells, label="weight in a filter", aspect=25, pad=0.02)
     for row, ax in enumerate(cells[:, 0]):
-        ax.set_ylabel(f"layer {row}" if row else "filters")
-    left.suptitle(
-        f"(a) each layer's {SHOWN_UNITS} most varying units: first-layer filters, and the mean of\n"
-        f"the {STRONGEST} digits that drive a unit most",
-        fontsize=10,
-    )
-    ax = right.subplots()
+        ax.set_ylabel(f"layer {row}" if row else "filters", rotation=0, ha="right", va="center")
+    probes, ax = ll.plot.panels(1, 1, width=width, aspect=0.45, extra=2)
     bands(100 * result.probe, ax, "weights", xlabel="layer (0: pixels)", ylabel="test accuracy, %", xticks=result.layer)
-    ax.set_title(f"(b) a linear probe fitted on {ll.settings(result)['probe_examples']} digits", fontsize=10)
-    return figure
+    legend(probes, ax)
+    caption = (
+        f"Each layer's {SHOWN_UNITS} most varying units: the first layer's filters, and the mean of the {STRONGEST} "
+        "digits that drive a unit most."
+    )
+    probed = f"A linear probe fitted on {ll.settings(result)['probe_examples']} digits. {over_seeds(result)}"
+    return [Plate(units, caption), Plate(probes, probed)]
 
 
 if __name__ == "__main__":

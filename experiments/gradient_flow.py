@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from matplotlib.figure import Figure
 
 import lossland as ll
 
-from .common import KINDS, Study, bands, gap, over_seeds, subject, sweep_past_divergence
+from .common import KINDS, Study, gap, subject, sweep_past_divergence
+from .drawing import Plate, bands, legend, over_seeds
 from .runner import main
 
 ACTIVATION_INITS = {"sigmoid": "glorot", "tanh": "glorot", "relu": "he"}
@@ -68,19 +68,22 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     ]
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(2, 3)
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
+    figure, axes = ll.plot.panels(2, 3, width=width, extra=2)
     cases = [(norm, activation) for norm in ("none", "batch") for activation in ACTIVATION_INITS]
     for ax, (norm, activation) in zip(axes.flat, cases, strict=True):
-        bands(result.value.sel(norm=norm, activation=activation), ax, legend=ax is axes[0, 0], yscale="log")
+        bands(result.value.sel(norm=norm, activation=activation), ax, yscale="log")
         low, high = ax.get_ylim()
-        ax.set(ylim=(min(low, 1e-3), max(high, 1e5)), xlabel="layer, from the input", ylabel="gradient norm")
-    ll.plot.letter(axes.flat, [f"{a}, {'batch norm' if norm == 'batch' else 'no normalisation'}" for norm, a in cases])
-    axes[0, 0].set_title(axes[0, 0].get_title("left") + " (on its own scale)", loc="left", fontsize=10)
-    figure.suptitle(
-        f"Gradient of the loss by layer at initialisation, {subject(result)} ({over_seeds(result)})", fontsize=11
+        ax.set(ylim=(min(low, 1e-3), max(high, 1e5)), xlabel="layer", ylabel="gradient norm")
+    for ax in axes.flat:
+        ax.locator_params("y", numticks=5)
+    legend(figure, axes[0, 0])
+    ll.plot.letter(axes.flat, [f"{a}, {'BN' if norm == 'batch' else 'no norm'}" for norm, a in cases])
+    caption = (
+        f"The loss's gradient by layer, counted from the input, at initialisation, for {subject(result)}. BN is batch "
+        f"norm, and (a) has its own scale. {over_seeds(result)}"
     )
-    return figure
+    return [Plate(figure, caption)]
 
 
 if __name__ == "__main__":

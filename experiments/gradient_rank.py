@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import xarray as xr
-from matplotlib.figure import Figure
 
 import lossland as ll
 
-from .common import KINDS, Study, bands, dots, gap, log_ticks, over_seeds, subject
+from .common import KINDS, Study, gap, subject
+from .drawing import Plate, bands, dots, legend, log_ticks, over_seeds
 from .runner import main
 
 # A few large gradients lower the rank whatever their directions; at equal length only directions count.
@@ -78,20 +78,23 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     return found
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(2, 1 + ("trained" in result), (5.6, 3.4), squeeze=False)
-    label, titles = "relative effective rank (white noise: 1)", []
-    for row, lengths in zip(axes, LENGTHS, strict=True):
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
+    figure, axes = ll.plot.panels(1 + ("trained" in result), 2, width=width, aspect=0.65, extra=2, squeeze=False)
+    label = "relative rank"
+    for column, lengths in zip(axes.T, LENGTHS, strict=True):
         one = result.sel(lengths=lengths)
-        bands(one.at_start, row[0], ylabel=label, ylim=(0, 1))
-        log_ticks(row[0], result.depth)
-        titles.append(f"gradients {lengths}: {subject(result)}, untrained")
+        bands(one.at_start, column[0], ylabel=label, ylim=(0, 1))
+        log_ticks(column[0], result.depth)
         if "trained" in result:
-            dots(one.trained, row[1], "li_net", xlabel=label, xlim=(0, 1.1 * one.trained.max()))
-            titles.append("the same: trained ResNet-56s on CIFAR-10, a dot a batch")
-    ll.plot.letter(axes.flat, titles)
-    figure.suptitle(f"Input gradients of {ll.settings(result)['images']} images\n({over_seeds(result)})", fontsize=10)
-    return figure
+            dots(one.trained, column[1], "li_net", xlabel=label, xlim=(0, 1.1 * one.trained.max()))
+    legend(figure, axes[0, 0])
+    ll.plot.letter(axes.flat, [*LENGTHS, *["trained"] * 2])
+    caption = (
+        f"The input gradients of {ll.settings(result)['images']} images, as they are and scaled to equal length; white "
+        f"noise has a relative effective rank of 1. (a, b) Untrained {subject(result)}. {over_seeds(result)}"
+    )
+    trained = " (c, d) Li et al.'s trained ResNet-56s on CIFAR-10, a dot for each batch." * ("trained" in result)
+    return [Plate(figure, caption + trained)]
 
 
 if __name__ == "__main__":

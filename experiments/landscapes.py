@@ -6,11 +6,11 @@ from functools import partial
 import jax
 import numpy as np
 import xarray as xr
-from matplotlib.figure import Figure
 
 import lossland as ll
 
 from .common import KINDS, LI_RECIPE, Study, gap, square, stack, subject
+from .drawing import Plate, maps
 from .runner import main
 
 
@@ -88,24 +88,30 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     ]
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(2, result.sizes["model"], (3.1, 3.6), sharex=True, sharey=True)
-    scale = ll.plot.shared_scale([result.isel(seed=0)], vmin=0.01, vmax=100)
-    for (row, column), ax in np.ndenumerate(axes):
-        one = result.isel(net=row, model=column)
-        ll.plot.contour(
-            one.isel(seed=0), ax, scale=scale, colorbar=False, levels=[0.03, 0.1, 0.3, 1, 2, 3, 10, 100, 1e4]
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
+    config, scale = ll.settings(result), ll.plot.shared_scale([result.isel(seed=0)], vmin=0.01, vmax=100)
+    by_depth = result.isel(model=slice(len(config["depths"])))
+    by_width = result.isel(model=(result.depth == config["wide_depth"]).values).sortby("width")
+    counts = f"means over {result.sizes['seed']} seeds of {result.sizes['slice']} slices"
+    plates = []
+    for part, varied, fixed in [(by_depth, "depth", "width"), (by_width, "width", "depth")]:
+        figure, axes = maps(2, part.sizes["model"], width, aspect=1.15, squeeze=False, sharex=True, sharey=True)
+        errors = []
+        for (row, column), ax in np.ndenumerate(axes):
+            one, name = part.isel(net=row, model=column), f"{KINDS[row]}, {varied} {int(part[varied][column])}"
+            shares = f"basin {one.basin_area.mean():.0%}"
+            levels = [0.03, 0.1, 0.3, 1, 2, 3, 10, 100, 1e4]
+            ll.plot.contour(one.isel(seed=0), ax, scale=scale, colorbar=False, levels=levels, title=f"{name}\n{shares}")
+            ax.label_outer()
+            errors.append(f"{name}: {one.test_error.mean():.1%} and {one.nonconvex.mean():.0%}")
+        ll.plot.add_colorbar(figure.axes, scale, "training loss", below=True)
+        caption = (
+            f"Loss surfaces of {subject(result)} by {varied}, at {fixed} {int(part[fixed][0])}. Pictures show the "
+            f"first slice, and numbers are {counts}. The basin is where the loss is under 1. Test errors, and shares "
+            f"that are not convex: {'; '.join(errors)}."
         )
-        title = (
-            f"{KINDS[row]}, depth {int(one.depth)}, width {int(one.width)}\ntest error {one.test_error.mean():.1%}\n"
-        )
-        area = f"basin {one.basin_area.mean():.0%} ± {one.basin_area.std():.0%}, not convex {one.nonconvex.mean():.0%}"
-        ax.set_title(title + area, fontsize=9)
-        ax.label_outer()
-    ll.plot.add_colorbar(figure.axes, scale, "training loss")
-    counts = f"means over {result.sizes['seed']} seeds of {result.sizes['slice']} slices, ± deviation"
-    figure.suptitle(f"Loss surfaces, {subject(result)} (pictures: the first slice; numbers: {counts})", fontsize=11)
-    return figure
+        plates.append(Plate(figure, caption))
+    return plates
 
 
 if __name__ == "__main__":

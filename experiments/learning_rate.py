@@ -1,28 +1,17 @@
 """Final loss over depth and learning rate, with and without shortcuts."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import numpy as np
 import xarray as xr
 from matplotlib.colors import LogNorm
-from matplotlib.figure import Figure
 
 import lossland as ll
 
-from .common import (
-    CHANCE_LOSS,
-    COLOURS,
-    KINDS,
-    Study,
-    bands,
-    gap,
-    log_ticks,
-    over_seeds,
-    scores,
-    subject,
-    sweep_past_divergence,
-)
+from .common import CHANCE_LOSS, KINDS, Study, gap, scores, subject, sweep_past_divergence
+from .drawing import COLOURS, Plate, bands, legend, log_ticks, over_seeds
 from .runner import main
 
 TARGET_LOSS = 0.5
@@ -78,39 +67,41 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     ]
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure = ll.plot.figure(11.5, 7)
-    top, bottom = figure.subfigures(2, 1, squeeze=False).ravel()
-    maps, axes = top.subplots(1, 2, sharey=True), bottom.subplots(1, 3)
-    for ax, kind in zip(maps, KINDS, strict=True):
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
+    tables, grids = ll.plot.panels(1, 2, width=width, least=26, aspect=0.36, extra=3.5)
+    rates = [f"{rate:g}" for rate in result.rate.values]
+    for ax, kind in zip(grids, KINDS, strict=True):
         medians = result.loss.sel(net=kind).fillna(np.inf).median("seed").values
         image = ax.imshow(medians, norm=LogNorm(1e-3, 3), origin="lower", aspect="auto")
         for (row, column), value in np.ndenumerate(medians):
-            text = f"{value:.2g}" if np.isfinite(value) else "NaN"
-            ax.text(column, row, text, ha="center", va="center", size=7.5, color="white" if value < 0.2 else "black")
-        ax.set_xticks(range(result.sizes["rate"]), [f"{rate:g}" for rate in result.rate.values])
+            text = f"{value:.{1 if value < 0.1 else 2}g}" if np.isfinite(value) else "NaN"
+            ink = {"color": "white" if value < 0.2 else "black", "size": ll.plot.small_text()}
+            ax.text(column, row, text, ha="center", va="center", **ink)
+        ax.set_xticks(range(len(rates)), rates)
         ax.set_yticks(range(result.sizes["depth"]), result.depth.values)
         ax.set(xlabel="peak learning rate", ylabel="depth")
-    top.colorbar(image, ax=maps, label="final training loss (median)", extend="both")
-    bands(result.stable_rate, axes[0], yscale="log", ylabel=f"largest rate that ends under {0.9 * CHANCE_LOSS:.2f}")
-    axes[0].set_yticks(result.rate, [f"{rate:g}" for rate in result.rate.values])
+    bar: dict[str, Any] = {"extend": "both", "location": "bottom", "shrink": 0.7, "aspect": 35, "pad": 0.03}
+    tables.colorbar(image, ax=grids, label="final training loss (median)", **bar)
+    ll.plot.letter(grids, KINDS)
+
+    figure, axes = ll.plot.panels(1, 3, width=width, least=15, aspect=0.5, extra=2)
+    bands(result.stable_rate, axes[0], yscale="log", ylabel="learning rate")
+    axes[0].set_yticks(result.rate, rates)
     axes[0].set_yticks([], minor=True)
-    bands(
-        result.fewest_steps,
-        axes[1],
-        legend=False,
-        ylabel=f"steps to a loss of {TARGET_LOSS}, best rate",
-        ylim=(0, None),
-    )
-    axes[1].legend([], frameon=False)
-    for kind, marker in zip(KINDS, "os", strict=True):
-        axes[2].plot(result.depth, 100 * result.poor.sel(net=kind).mean("seed"), marker=marker, color=COLOURS[kind])
-    axes[2].set(xlabel="depth", ylabel=f"seeds ending over {TARGET_LOSS}, best rate, %", ylim=(-4, 104))
+    bands(result.fewest_steps, axes[1], ylabel=f"steps to {TARGET_LOSS}", ylim=(0, None))
+    for kind, style in zip(KINDS, [".--", ".-"], strict=True):
+        axes[2].plot(result.depth, 100 * result.poor.sel(net=kind).mean("seed"), style, color=COLOURS[kind])
+    axes[2].set(xlabel="depth", ylabel=f"seeds over {TARGET_LOSS}, %", ylim=(-4, 104))
     for ax in axes:
         log_ticks(ax, result.depth)
-    ll.plot.letter([*maps, *axes], [*KINDS, "largest stable rate", "speed (crosses: never reached)", "poor minima"])
-    figure.suptitle(f"Learning rate and depth, {subject(result)} with batch norm ({over_seeds(result)})", fontsize=11)
-    return figure
+    legend(figure, axes[0], crosses="never")
+    ll.plot.letter(axes, ["largest stable rate", "speed", "poor minima"])
+    caption = (
+        f"(a) The largest rate that ends under a loss of {0.9 * CHANCE_LOSS:.2f}. (b) Steps to a loss of {TARGET_LOSS} "
+        "at the best rate; crosses mark seeds that never get there. (c) The seeds that end above that loss at the "
+        f"best rate. {over_seeds(result)}"
+    )
+    return [Plate(tables, f"Learning rate and depth, for {subject(result)} with batch norm."), Plate(figure, caption)]
 
 
 if __name__ == "__main__":

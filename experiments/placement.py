@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import xarray as xr
-from matplotlib.figure import Figure
 
 import lossland as ll
 
-from .common import LI_RECIPE, Study, dots, gap, scores, subject, sweep_past_divergence
+from .common import LI_RECIPE, Study, gap, scores, subject, sweep_past_divergence
+from .drawing import Plate, dots
 from .runner import main
 
 BLOCKS: dict[str, Any] = {
@@ -74,16 +74,17 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     ]
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(1, 3, (4.2, 3.9), sharey=True)
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
+    figure, axes = ll.plot.panels(1, 3, width=width, least=15, aspect=0.5, extra=1, sharey=True)
     dots(result.train_loss, axes[0], "order", xscale="log", xlabel="training loss")
     dots(100 * result.test_error, axes[1], "order", xlabel="test error, %")
-    dots(100 * result.negative, axes[2], "order", xlabel="negative share of the branches' magnitude, %")
-    ll.plot.letter(axes, ["fit", "generalisation", "can a branch subtract?"])
-    figure.suptitle(
-        f"Residual {subject(result)}, {ll.settings(result)['depth']} layers (a dot a seed; bars: means)", fontsize=11
+    dots(100 * result.negative, axes[2], "order", xlabel="negative share, %")
+    ll.plot.letter(axes, ["fit", "generalisation", "branch signs"])
+    caption = (
+        f"Residual {subject(result)} with {ll.settings(result)['depth']} layers, by the order of their blocks' steps. "
+        "(c) The share of the branches' magnitude that is below zero. A dot is a seed, and a bar their mean."
     )
-    return figure
+    return [Plate(figure, caption)]
 
 
 if __name__ == "__main__":

@@ -1,20 +1,20 @@
 """A plain and a residual net of equal depth, trained alike on digits: their gradients and loss surfaces."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 import xarray as xr
-from matplotlib.figure import Figure
 
 import lossland as ll
 
-from .common import COLOURS, KINDS, Study, gap, square, stack
+from .common import KINDS, Study, gap, square, stack
+from .drawing import COLOURS, Plate, maps
 from .runner import main
 
 BASIN_LOSS = 1.0
 LAG = 8
+_NUMBERS = {"accuracy": "{:.1%}", "smoothness": "{:.2f}"}
 
 
 @dataclass(frozen=True)
@@ -75,36 +75,33 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     ]
 
 
-def plot(result: xr.Dataset) -> Figure:
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
     shown, mean = result.isel(seed=0), result.mean("seed")
-    scale = ll.plot.shared_scale([shown])
-    figure = ll.plot.figure(13, 7.8)
-    cells = figure.add_gridspec(2, 3, width_ratios=(1, 1.15, 1))
-    traces: list[Any] = []
-    maps = []
-    for row, kind in enumerate(KINDS):
+    scale, titles = ll.plot.shared_scale([shown]), []
+    figure, axes = maps(2, 3, width, aspect=1.0)
+    for (trace, relief, contour), kind in zip(axes, KINDS, strict=True):
         one, average = shown.sel(net=kind), mean.sel(net=kind)
-        traces.append(figure.add_subplot(cells[row, 0], sharey=traces[0] if traces else None))
-        ax = ll.plot.trace(one.t, one.slope, traces[-1], color=COLOURS[kind], linewidth=1.3)
-        ax.set(
-            xlabel="$t$, from an image of a 3 to one of an 8",
-            ylabel="$df/dt$, where $f$ = logit 8 − logit 3\n(log scale beyond ±10)",
-        )
-        ax.set_title(f"input gradient\nautocorrelation at lag {LAG}: {average.smoothness:.2f}", fontsize=10)
-        ax.set_yscale("symlog", linthresh=10)
-        ax.yaxis.set_major_formatter("{x:g}")
-        ax.spines[["top", "right"]].set_visible(False)
-        relief = ll.plot.surface(one, figure.add_subplot(cells[row, 1], projection="3d"), scale=scale, colorbar=False)
-        relief.set_title(f"{kind}: {average.accuracy:.1%} training accuracy", color=COLOURS[kind], weight="bold")
-        maps.append(ll.plot.contour(one, figure.add_subplot(cells[row, 2]), scale=scale, colorbar=False))
-        shares = f"{average.basin_area:.0%} under 1, {average.nonconvex:.0%} not convex"
-        maps[-1].set_title(f"training loss\n{shares}", fontsize=10)
-    ll.plot.add_colorbar(maps, scale, "training loss")
-    figure.suptitle(
-        f"Two {ll.settings(result)['depth']}-layer MLPs that differ only in their shortcuts, trained on digits "
-        f"(pictures: the first seed; numbers: means of {result.sizes['seed']} seeds)"
+        ll.plot.trace(one.t, one.slope, trace, color=COLOURS[kind])
+        trace.set_yscale("symlog", linthresh=10)
+        trace.set(xlabel="$t$, from a 3 to an 8", ylabel="$df/dt$")
+        trace.yaxis.set_major_formatter("{x:g}")
+        ll.plot.relief(one, relief, scale=scale, colorbar=False)
+        ll.plot.contour(one, contour, scale=scale, colorbar=False)
+        shares = f"{average.basin_area:.0%} under 1,\n{average.nonconvex:.0%} not convex"
+        titles += [f"{kind} net", "its loss", shares]
+    axes[1, 0].sharey(axes[0, 0])
+    axes[0, 0].set_ylim(1.5 * min(shown.slope.min(), -1), 1.5 * max(shown.slope.max(), 1))
+    ll.plot.letter(axes.flat, titles)
+    ll.plot.add_colorbar(figure.axes, scale, "training loss", below=True)
+    accuracy, smoothness = (" and ".join(map(form.format, mean[name].values)) for name, form in _NUMBERS.items())
+    caption = (
+        f"Two {ll.settings(result)['depth']}-layer MLPs that differ only in their shortcuts, trained on digits to "
+        f"accuracies of {accuracy}. The gradient is that of f = logit 8 − logit 3 on the line from an image of a 3 to "
+        f"one of an 8, on a log scale beyond ±10; its autocorrelations at lag {LAG} are {smoothness}. The surfaces are "
+        "filter-normalised slices on one scale. Pictures show the first seed, and numbers are means of "
+        f"{result.sizes['seed']} seeds."
     )
-    return figure
+    return [Plate(figure, caption)]
 
 
 if __name__ == "__main__":

@@ -6,11 +6,11 @@ from functools import partial
 import jax
 import numpy as np
 import xarray as xr
-from matplotlib.figure import Figure
 
 import lossland as ll
 
-from .common import Study, bands, dots, gap, over_seeds, stack, subject
+from .common import Study, gap, stack, subject
+from .drawing import Plate, bands, dots, legend, over_seeds
 from .runner import main
 
 BATCHES, STEP = ("small", "large"), 0.25
@@ -89,33 +89,41 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     ]
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(2, 3, (4.2, 3.2), width_ratios=(1, 1, 0.6))
-    titles, sizes = [], ll.settings(result)["batch_sizes"]
-    for row, decay in zip(axes, result.decay.values, strict=True):
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
+    figure, axes = ll.plot.panels(2, 3, width=width, extra=2)
+    titles, errors, sizes = [], [], ll.settings(result)["batch_sizes"]
+    for (line, slices, norms), decay in zip(axes, result.decay.values, strict=True):
         one = result.sel(decay=decay)
-        errors = one.test_error.mean("seed").values
-        labels = [f"batch {size}: test error {error:.1%}" for size, error in zip(sizes, errors, strict=True)]
-        ll.plot.band(one.line, row[0], color="0.25")
-        row[0].set(yscale="log", xlabel=f"from batch {sizes[0]} (0) to batch {sizes[1]} (1)", ylabel="training loss")
-        for position, colour in enumerate(ll.plot.COLOURS[:2]):
-            row[0].axvline(position, color=colour, linestyle=":")
-        bands(
-            one.normalised.assign_coords(batch=labels), row[1], "batch", yscale="log", xlabel="filter-normalised step"
-        )
+        ll.plot.band(one.line, line, color="0.25")
+        line.set(yscale="log", xlabel=f"batch {sizes[0]} to {sizes[1]}", ylabel="training loss")
+        for position in range(2):
+            line.axvline(position, color=ll.plot.COLOURS[position], linestyle=ll.plot.DASHES[position], linewidth=0.7)
+        named = one.normalised.assign_coords(batch=[f"batch {size}" for size in sizes])
+        bands(named, slices, "batch", yscale="log", xlabel="normalised step", ylabel="training loss")
+        limits = 0, 1.1 * result.norm.max()
         dots(
-            one.norm.assign_coords(batch=[f"batch {size}" for size in sizes]),
-            row[2],
+            one.norm.assign_coords(batch=sizes),
+            norms,
             "batch",
-            xlabel="norm of the weights",
-            xlim=(0, 1.1 * result.norm.max()),
+            xlabel="norm of weights",
+            ylabel="batch",
+            xlim=limits,
         )
-        titles += [f"decay {decay:g}: the line between the minima", "random slices through each", "their size"]
+        titles += [f"{part}, {'with' if decay else 'no'} decay" for part in ("line", "slices", "sizes")]
+        errors.append(
+            " and ".join(f"{error:.1%}" for error in one.test_error.mean("seed").values) + f" at decay {decay:g}"
+        )
     for ax in axes[:, :2].flat:
         ax.set_ylim(result.normalised.min() / 10, 100)
+        ax.locator_params("y", numticks=4)
+    legend(figure, axes[0, 1])
     ll.plot.letter(axes.flat, titles)
-    figure.suptitle(f"Small and large batches, {subject(result)} with batch norm ({over_seeds(result)})", fontsize=11)
-    return figure
+    caption = (
+        f"Minima of small and large batches, for {subject(result)} with batch norm: the line between them, "
+        f"filter-normalised slices through each, and their sizes. Their test errors are {', and '.join(errors)}. "
+        f"{over_seeds(result)}"
+    )
+    return [Plate(figure, caption)]
 
 
 if __name__ == "__main__":

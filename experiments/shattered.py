@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 import lossland as ll
 from lossland.nets import ScalarNet
 
-from .common import COLOURS, Study, bands, gap, over_seeds, stack
+from .common import Study, gap, stack
+from .drawing import COLOURS, Plate, bands, legend, maps, over_seeds
 from .runner import main
 
 MAX_LAG = 15
@@ -127,89 +128,95 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     ]
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(4, 5, (3.2, 2.9))
-    colours = ["0.2", COLOURS["plain"], COLOURS["residual"], "0.5", "0.5"]
-    for column, signal in enumerate(result.signal.values):
-        ax = ll.plot.trace(result.x, result.trace.sel(signal=signal), axes[0, column], color=colours[column])
-        ax.set_ylabel("noise" if column > 2 else ax.get_ylabel())
-        matrix = result.correlation.sel(signal=signal)
-        image = axes[1, column].imshow(matrix, "RdBu_r", vmin=-1, vmax=1, origin="lower", extent=(-2, 2, -2, 2))
-        axes[1, column].set(xlabel="input $x$", ylabel="input $x'$")
-    figure.colorbar(image, ax=axes[1, -1], label="correlation over seeds")
-    _plot_lags_and_units(result, axes[2])
-    _plot_theory(result, axes[3])
-    titles = [*result.signal.values, *["normalised covariance"] * 5]
-    titles += ["plain (centred)", "residual (batch norm)", "the same, branches × 0.1"]
-    titles += [
-        f"active units (dark), layer {ll.settings(result)['plain_depth']},\nplain, {how}"
-        for how in ("batch norm", "no norm")
-    ]
-    titles += [
-        "co-activation, plain nets",
-        "plain (centred)",
-        "residual (centred)",
-        "$x$ and $x + 2$, centred: the paper's\nformula does not fit, the recursion does",
-    ]
-    ll.plot.letter(axes.flat, [*titles, "$x$ and $x + 2$, batch norm:\nthe formula does not fit"])
-    figure.suptitle(
-        f"Scalar ReLU nets of width {ll.settings(result)['width']} at initialisation ({over_seeds(result)})"
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
+    nets = f"Scalar ReLU nets of width {ll.settings(result)['width']} at initialisation."
+    return [draw(result, width, nets) for draw in (_signals, _noises, _lags, _units, _theory)]
+
+
+def _signals(result: xr.Dataset, width: float | None, nets: str) -> Plate:
+    colours = ["0.2", COLOURS["plain"], COLOURS["residual"]]
+    figure = _traces_and_correlations(result.isel(signal=slice(3)), width, colours, "$df/dx$")
+    return Plate(
+        figure, f"{nets} One net's derivative, and its correlation between inputs over {result.sizes['seed']} seeds."
     )
+
+
+def _noises(result: xr.Dataset, width: float | None, _: str) -> Plate:
+    figure = _traces_and_correlations(result.isel(signal=slice(3, None)), width, ["0.4"] * 2, "noise")
+    return Plate(figure, "Brown and white noise, to compare the derivatives with.")
+
+
+def _traces_and_correlations(result: xr.Dataset, width: float | None, colours: list[str], label: str) -> Figure:
+    figure, axes = maps(2, len(colours), width, least=12, aspect=0.9 if len(colours) > 2 else 0.7)
+    for (trace, matrix), signal, colour in zip(axes.T, result.signal.values, colours, strict=True):
+        ll.plot.trace(result.x, result.trace.sel(signal=signal), trace, color=colour).set_ylabel(label)
+        correlation = result.correlation.sel(signal=signal)
+        image = matrix.imshow(correlation, "RdBu_r", vmin=-1, vmax=1, origin="lower", extent=(-2, 2, -2, 2))
+        matrix.set(xlabel="input $x$", ylabel="another input")
+    figure.colorbar(image, ax=axes, label="correlation over seeds", location="bottom", shrink=0.7, aspect=35, pad=0.03)
+    ll.plot.letter(axes.flat, [*result.signal.values, *["correlation"] * len(colours)])
     return figure
 
 
-def _plot_lags_and_units(result: xr.Dataset, axes: Any) -> None:
+def _lags(result: xr.Dataset, width: float | None, nets: str) -> Plate:
+    figure, axes = ll.plot.panels(1, 3, width=width, least=15, aspect=0.5, extra=3)
     depths = [depth for depth in (1, 2, 4, 10, 24, 50) if depth in result.depth]
-    for ax, net in zip(axes, list(FAMILIES)[:3], strict=False):
+    for ax, net in zip(axes, list(FAMILIES)[:3], strict=True):
         for depth, colour in zip(depths, colormaps["viridis"](np.linspace(0, 0.9, len(depths))), strict=True):
-            ll.plot.band(result.lags.sel(net=net, depth=depth), ax, color=colour, label=str(depth))
-        ax.set(ylim=(-0.25, 1.02), ylabel="autocorrelation of $df/dx$")
-    axes[2].legend(
-        title="depth", ncols=3, fontsize=8, title_fontsize=8, frameon=False, loc="lower left", columnspacing=1
-    )
-    for ax, net in zip(axes[3:], list(FAMILIES)[3:], strict=True):
+            ll.plot.band(result.lags.sel(net=net, depth=depth), ax, color=colour, label=f"depth {depth}")
+        ax.set(ylim=(-0.25, 1.02), ylabel="autocorrelation")
+    legend(figure, axes[0])
+    ll.plot.letter(axes, ["plain", "residual", "branches × 0.1"])
+    how = "The plain net is centred, and the residual ones have batch norm."
+    return Plate(figure, f"{nets} The autocorrelation of df/dx. {how} {over_seeds(result)}")
+
+
+def _units(result: xr.Dataset, width: float | None, nets: str) -> Plate:
+    figure, axes = ll.plot.panels(1, 3, width=width, least=15, aspect=0.5, extra=2)
+    for ax, net in zip(axes, list(FAMILIES)[3:], strict=False):
         pattern = result.pattern.sel(net=net).T
         ax.imshow(pattern, "Greys", aspect="auto", interpolation="none", extent=(-2, 2, len(pattern), 0))
         ax.set(xlabel="input $x$", ylabel="unit")
+    bands(result.coactive.sel(net=list(FAMILIES)[3:]), axes[2], ylabel="share of units", ylim=(0.15, 0.55))
+    legend(figure, axes[2])
+    ll.plot.letter(axes, ["batch norm", "no norm", "co-active units"])
+    units = f"(a, b) The active units (dark) of layer {ll.settings(result)['plain_depth']} of a plain net."
+    return Plate(figure, f"{nets} {units} (c) Units that are active for both of two inputs. {over_seeds(result)}")
 
 
-def _plot_theory(result: xr.Dataset, axes: Any) -> None:
-    bands(result.coactive.sel(net=list(FAMILIES)[3:]), axes[0], ylabel="share of co-active units", ylim=(0.15, 0.55))
-    middle = result.isel(a=result.sizes["a"] // 2)
+def _theory(result: xr.Dataset, width: float | None, nets: str) -> Plate:
+    figure, axes = ll.plot.panels(2, 2, width=width, aspect=0.65, extra=2)
+    middle, (centred, normalised) = result.isel(a=result.sizes["a"] // 2), axes[1]
     shown = np.unique([1, result.sizes["layers"] // 2, result.sizes["layers"]])
-    for ax, name in zip(axes[1:3], SOLVED, strict=True):
+    for ax, name, marker in zip(axes[0], SOLVED, "x.", strict=True):
         for depth, colour in zip(shown, colormaps["viridis"](np.linspace(0, 0.75, len(shown))), strict=True):
             one = middle.sel(solved=name, layers=depth)
-            ax.plot(one.b, one.measured, "o", color=colour, markersize=3, label=str(depth))
-            ax.plot(one.b, one.theory, color=colour, linewidth=1)
-        ax.set(
-            xlabel="$x'$ (dots: measured; lines: infinite width)",
-            ylabel="correlation with $x \\approx 0$",
-            ylim=(-0.3, 1.05),
+            ax.plot(one.b, one.measured, ".", color=colour, label=f"depth {depth}")
+            ax.plot(one.b, one.theory, color=colour, linewidth=0.7)
+        ax.set(xlabel="input", ylabel="correlation with 0", ylim=(-0.3, 1.05))
+        half = result.sizes["a"] // 2
+        measured, theory = (np.diagonal(result[v].sel(solved=name), half, 1, 2).mean(1) for v in ("measured", "theory"))
+        centred.plot(result.layers, measured, marker, color=COLOURS[name], label=name)
+        centred.plot(result.layers, theory, color=COLOURS[name], linewidth=0.7)
+        formula = [ll.theory.paper_correlation(depth, name) for depth in result.layers.values]
+        centred.plot(result.layers, formula, ":", color=COLOURS[name])
+    for net, colour, marker in zip(result.bn_net.values, ll.plot.COLOURS[1:], ".+", strict=False):
+        scale = FAMILIES[net].get("scale", 1)
+        formula = [ll.theory.paper_correlation(depth, "residual_bn", scale) for depth in result.depth.values]
+        normalised.plot(
+            result.depth, result.far_apart.sel(bn_net=net), marker, color=colour, ms=2.5, label=f"scale {scale}"
         )
-        measured, theory = (
-            np.diagonal(result[v].sel(solved=name), result.sizes["a"] // 2, 1, 2).mean(1)
-            for v in ("measured", "theory")
-        )
-        axes[3].plot(result.layers, measured, "o", color=COLOURS[name], markersize=4, label=name)
-        axes[3].plot(result.layers, theory, color=COLOURS[name], linewidth=1)
-        axes[3].plot(
-            result.layers,
-            [ll.theory.paper_correlation(d, name) for d in result.layers.values],
-            ":",
-            color=COLOURS[name],
-        )
-    for net, colour in zip(result.bn_net.values, ll.plot.COLOURS[1:], strict=False):
-        formula = [
-            ll.theory.paper_correlation(d, "residual_bn", FAMILIES[net].get("scale", 1)) for d in result.depth.values
-        ]
-        axes[4].plot(result.depth, result.far_apart.sel(bn_net=net), "o", color=colour, markersize=2.5, label=net)
-        axes[4].plot(result.depth, formula, ":", color=colour)
-    for ax in axes[3:]:
-        ax.set(xlabel="depth (dotted: the paper's formula)", ylabel="correlation")
-    axes[2].legend(title="depth", frameon=False, fontsize=8, title_fontsize=8, loc="upper left")
-    for ax in axes[3:]:
-        ax.legend(frameon=False, fontsize=8)
+        normalised.plot(result.depth, formula, ":", color=colour)
+    for ax in axes[1]:
+        ax.set(xlabel="depth", ylabel="correlation", ylim=(-0.1, 1.4), yticks=[0, 0.5, 1])
+        ax.legend(frameon=False, loc="upper right", handlelength=1, ncols=2, handletextpad=0, columnspacing=0.3)
+    legend(figure, axes[0, 0])
+    ll.plot.letter(axes.flat, [*SOLVED, "far apart, centred", "with batch norm"])
+    caption = (
+        f"{nets} Marks are measured, and solid lines are the infinite-width recursion. (c, d) Inputs x and x + 2; in "
+        "(d), residual nets by the scale of their branches. The paper's formulas (dotted) do not fit."
+    )
+    return Plate(figure, caption)
 
 
 if __name__ == "__main__":

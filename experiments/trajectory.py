@@ -5,11 +5,11 @@ from functools import partial
 
 import jax
 import xarray as xr
-from matplotlib.figure import Figure
 
 import lossland as ll
 
 from .common import LI_RECIPE, Study, square, stack, subject
+from .drawing import Plate
 from .runner import main
 
 PLANES = ("SGD, principal plane", "Adam, principal plane", "SGD, random plane")
@@ -72,24 +72,22 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     ]
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(len(PLANES), 3, (4.5, 3.3))
-    for row, name in zip(axes, PLANES, strict=True):
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
+    plates = []
+    for name in PLANES:
         one = result.sel(plane=name).isel(seed=0).dropna("row", subset=["y"]).dropna("column", subset=["x"])
         one = one.swap_dims(row="y", column="x")
         for rank, (axis, share) in enumerate(zip("xy", one.explained.values, strict=True), start=1):
-            one[axis].attrs["long_name"] = f"direction {rank} ({100 * share:.2g}% of variance)"
+            one[axis].attrs["long_name"] = f"direction {rank} ({100 * share:.2g}%)"
         one.snapshot.attrs["long_name"] = "step"
-        ll.plot.trajectory(one, row, levels=[0.1, 1, 2, 5] if "random" in name else None)
-    names = [*PLANES[:2], f"{PLANES[2]}: all under the star"]
-    ll.plot.letter(
-        axes.flat, [title for name in names for title in (name, "the path's loss", "what the plane leaves out")]
-    )
-    figure.suptitle(
-        f"Training paths of residual {subject(result)}, to the star (first seed; statistics recomputed at each point)",
-        fontsize=11,
-    )
-    return figure
+        figure = ll.plot.trajectory(one, width=width, levels=[0.1, 1, 2, 5] if "random" in name else None)
+        ll.plot.letter(figure.axes, [name, "the path's loss", "what is left out"])
+        caption = (
+            f"A training path of residual {subject(result)}, to the star (first seed). Each direction has its share of "
+            "the path's variance. Statistics are recomputed at each point."
+        )
+        plates.append(Plate(figure, caption + " The whole path lies under the star." * ("random" in name)))
+    return plates
 
 
 if __name__ == "__main__":

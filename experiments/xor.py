@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from matplotlib.figure import Figure
 
 import lossland as ll
 from lossland.nets import MLP
 
 from .common import Study, scores
+from .drawing import Plate, maps
 from .runner import main
 
 EARLY_STEPS = 10
+_BACKING = {"facecolor": "white", "linewidth": 0, "pad": 1}
 CORNERS, LABELS = np.array([[0.0, 0], [0, 1], [1, 0], [1, 1]]), np.array([0, 1, 1, 0])
 NETS = {"one unit": MLP((2, 1)), "linear 2-2-1": MLP((2, 2, 1), "linear"), "tanh 2-2-1": MLP((2, 2, 1), "tanh")}
 
@@ -61,32 +62,33 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     ]
 
 
-def plot(result: xr.Dataset) -> Figure:
-    figure, axes = ll.plot.panels(2, 3, (3.7, 3.8))
+def plot(result: xr.Dataset, width: float | None = None) -> list[Plate]:
+    figure, axes = maps(2, 3, width, extra=4)
     for (row, column), ax in np.ndenumerate(axes):
         one = result.isel(stage=row, net=column)
         image = ax.pcolormesh(
-            one.x1, one.x2, one.chance, cmap="PuOr_r", vmin=0, vmax=1, shading="gouraud", rasterized=True
+            one.x1, one.x2, one.chance, cmap="cividis", vmin=0, vmax=1, shading="gouraud", rasterized=True
         )
         for bias, *weights in one.lines.values[: 2 * (column > 0)]:
             sums = bias + weights[0] * one.x1.values + weights[1] * one.x2.values[:, None]
-            ax.contour(one.x1, one.x2, sums, [0], colors="black", linestyles="--", linewidths=1.2)
+            ax.contour(one.x1, one.x2, sums, [0], colors="white", linestyles="--", linewidths=0.9)
         if np.ptp(one.chance.values) > 0.01:
-            ax.contour(one.x1, one.x2, one.chance, [0.5], colors="black", linewidths=1.2)
+            ax.contour(one.x1, one.x2, one.chance, [0.5], colors="black", linewidths=0.9)
         else:
-            ax.text(0.5, 0.5, f"{one.chance.mean():.2f} everywhere", ha="center", backgroundcolor="white", zorder=5)
-        ax.scatter(*CORNERS.T, 260, "white", edgecolors="black", zorder=3)
+            ax.text(0.5, 0.5, f"{one.chance.mean():.2f} all over", ha="center", va="center", bbox=_BACKING, zorder=5)
+        ax.scatter(*CORNERS.T, 110, "white", edgecolors="black", linewidths=0.7, zorder=3)
         for corner, label in zip(CORNERS, LABELS, strict=True):
             ax.text(*corner, label, ha="center", va="center", zorder=4)
-        ax.set(xlabel="$x_1$", ylabel="$x_2$", xticks=[0, 1], yticks=[0, 1], aspect="equal")
-    figure.colorbar(image, ax=axes, label="probability of class 1", shrink=0.75)
+        ax.set(xlabel="first input", ylabel="second input", xticks=[0, 1], yticks=[0, 1], aspect="equal")
+    figure.colorbar(image, ax=axes, label="probability of class 1", location="bottom", shrink=0.7, aspect=35, pad=0.03)
     fits = (result.error.sel(stage="end") == 0).sum("seed").values
-    ends = [f"trained: fits in {count} of {result.sizes['seed']} seeds" for count in fits]
-    ll.plot.letter(axes.flat, [f"{net}, after {EARLY_STEPS} steps" for net in NETS] + ends)
-    figure.suptitle(
-        "XOR: each net's best seed (solid: the decision boundary; dashed: a hidden unit's sum is zero)", fontsize=11
+    ends = [f"trained: {count} of {result.sizes['seed']} fit" for count in fits]
+    ll.plot.letter(axes.flat, [f"{net}, early" for net in NETS] + ends)
+    caption = (
+        f"XOR: each net's best seed after {EARLY_STEPS} steps and at the end, with the count of seeds that fit. A "
+        "solid line is the decision boundary, and on a dashed one a hidden unit's sum is zero."
     )
-    return figure
+    return [Plate(figure, caption)]
 
 
 if __name__ == "__main__":

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 import xarray as xr
-from lossland.experiments import QUESTIONS
+from plot.proofing import faults
 
 import lossland as ll
+from lossland.experiments import QUESTIONS, runner
 
 ROOT = Path(__file__).parents[1]
 
@@ -18,6 +19,7 @@ def check_outputs(folder, name):
     assert rows and all(list(row) == ["claim", "value", "stderr", "expected", "holds"] for row in rows)
     assert all(isinstance(row["holds"], bool) for row in rows)
     assert (folder / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+    assert (folder / f"{name}.txt").read_text().startswith(f"{name}: ")
 
 
 def test_an_experiment_repeats_exactly_and_redraws_from_its_result(cli, tmp_path):
@@ -26,8 +28,36 @@ def test_an_experiment_repeats_exactly_and_redraws_from_its_result(cli, tmp_path
     subprocess.run(command, cwd=ROOT, check=True)
     xr.testing.assert_identical(ll.load("first/quickstart.nc"), ll.load("second/quickstart.nc"))
     check_outputs(tmp_path / "first", "quickstart")
-    cli("plot first/quickstart.nc --out again.svg")
-    assert "training accuracy" in Path("again.svg").read_text()
+    cli("plot first/quickstart.nc --figure-width 3.25 --out again.svg")
+    assert ">training loss" in Path("again.svg").read_text() and 'width="234pt"' in Path("again.svg").read_text()
+
+
+def test_further_figures_are_numbered_and_replace_no_other_file(cli, refused):
+    Path("a-2.pdf").write_text("mine")
+    assert "a-2.pdf exists" in refused("plot --out a.pdf", ROOT / "figures/features.nc")
+    cli("plot --out b.pdf", ROOT / "figures/features.nc")
+    cli("plot --out b.svg", ROOT / "figures/features.nc")
+    assert {file.name for file in Path().glob("b*")} == {"b.pdf", "b-2.pdf", "b.svg", "b-2.svg", "b.txt"}
+    assert "width must be from" in refused("run xor --figure-width 0")
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+@pytest.mark.parametrize("width", [3.25, *(pytest.param(width, marks=pytest.mark.slow) for width in (5.5, 6.75))])
+def test_each_experiment_fits_a_papers_widths(name, width):
+    result = ll.load(ROOT / f"figures/{name}.nc")
+    with ll.plot.paper_style():
+        plates = runner.draw(result, width)
+        assert [(plate.figure.get_figwidth(), faults(plate.figure)) for plate in plates] == [(width, [])] * len(plates)
+    failed = [claim.claim for claim in runner.module_of(name).claims(result) if not claim.holds]
+    assert all(claim in plates[0].figure.get_supxlabel().replace("\n", " ") for claim in failed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_each_pdf_is_small_and_has_no_type_3_font(name, cli):
+    cli("plot --figure-width 6.75 --out a.pdf", ROOT / f"figures/{name}.nc")
+    for content in map(Path.read_bytes, Path().glob("*.pdf")):
+        assert len(content) < 1e6 and b"/Type3" not in content and b"/FontFile2" in content
 
 
 def test_run_all_names_what_it_left_out(cli, refused, capsys, monkeypatch, tmp_path):

@@ -1,6 +1,5 @@
 """`lossland plot`."""
 
-import warnings
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -9,7 +8,7 @@ from typing import Any, Literal
 
 import tyro
 
-from ..errors import LosslandError, LosslandWarning
+from ..errors import LosslandError
 from ..store.files import Output, check_new, check_writable
 
 _IMAGES = (".png", ".pdf", ".svg")
@@ -23,14 +22,16 @@ class Plot:
     """Results of lossland, finished or not, or surface files of Li et al.'s code."""
     out: Path | None = None
     """.png (the default), .pdf, .svg, .html, .gif (of a path), .vtp (ParaView) or .h5 (Li et al.'s code)."""
-    view: Literal["both", "surface", "contour"] = "both"
+    view: Literal["both", "surface", "contour", "relief"] = "both"
     variable: str | None = None
     """Such as accuracy, loss_stderr or examples. By default the loss or, in a file of eigenvalues, their ratio."""
     titles: tuple[str, ...] = ()
-    """One a file; by default their names."""
+    """One a file; by default their names. $...$ is mathematics."""
     scale: Literal["auto", "log", "linear"] = "auto"
     vmin: float | None = None
     vmax: float | None = None
+    figure_width: float | None = None
+    """In inches. By default 5.5, a page's text width."""
     seed: int = 0
     """Unused: drawing is not random."""
     overwrite: bool = False
@@ -46,17 +47,38 @@ class Plot:
         if out.resolve() in [file.resolve() for file in self.files]:
             raise LosslandError(f"--out names the input {out}")
         check_new(out, self.overwrite)
-        Output(out).write(partial(self._write, results))
-        print(f"wrote {out}")
+        first = next(iter(results.values()))
+        others = {result.attrs.get("kind") for result in results.values()} & {"experiment", "spectrum", "sweep"}
+        if others and (len(results) > 1 or out.suffix.lower() not in _IMAGES):
+            raise LosslandError("only surfaces can be compared or exported; draw this one alone, as an image")
+        if first.attrs.get("kind") == "experiment":
+            self._write_experiment(first, out)
+        else:
+            with ll.plot.paper_style():
+                Output(out).write(partial(self._write, results))
+            print(f"wrote {out}")
+
+    def _write_experiment(self, result: Any, out: Path) -> None:
+        runner = import_module("lossland.experiments.runner")
+        with runner.writers_of_figures(result, [out], self.figure_width) as writers:
+            captions = out.with_suffix(".txt")
+            # Another format of the same figures has left the same captions.
+            if captions.exists() and captions.read_bytes() == writers[captions].keywords["content"]:
+                del writers[captions]
+            for file in writers:
+                check_new(file, self.overwrite)
+            for file, output in {file: Output(file) for file in writers}.items():
+                output.write(writers[file])
+                print(f"wrote {file}")
 
     def _write(self, results: dict[str, Any], out: Path) -> None:
         import lossland as ll
 
         first, suffix = next(iter(results.values())), out.suffix.lower()
-        if any(result.attrs.get("kind") in ("experiment", "spectrum", "sweep") for result in results.values()):
-            if len(results) > 1 or suffix not in _IMAGES:
-                raise LosslandError("only surfaces can be compared or exported; draw this one alone, as an image")
-            ll.plot.save(self._whole_figure(first), out)
+        if first.attrs.get("kind") == "sweep":
+            raise LosslandError("a sweep has no one picture; draw its variables with lossland.plot.band")
+        if first.attrs.get("kind") == "spectrum":
+            ll.plot.save(ll.plot.spectrum(first, width=self.figure_width), out)
         elif suffix in (".vtp", ".h5"):
             if len(results) > 1:
                 raise LosslandError(f"a {suffix} file holds one surface; got {len(results)}")
@@ -64,36 +86,27 @@ class Plot:
         elif suffix == ".gif":
             if len(results) > 1:
                 raise LosslandError(f"an animation shows one path; got {len(results)} files")
-            ll.plot.animate(first, out)
+            ll.plot.animate(first, out, width=self.figure_width)
         else:
             self._draw_surfaces(results, out)
 
     def _titles(self) -> list[str]:
+        from ..plot.text import Verbatim
+
         stems = [file.stem for file in self.files]
-        titles = list(self.titles) or (stems if len(set(stems)) == len(stems) else list(map(str, self.files)))
+        names = stems if len(set(stems)) == len(stems) else map(str, self.files)
+        titles = list(self.titles or map(Verbatim, names))
         if len(set(titles)) != len(self.files) or len(titles) != len(self.files):
             raise LosslandError(f"{len(self.files)} files need as many different titles; got {titles}")
         return titles
-
-    def _whole_figure(self, result: Any) -> Any:
-        import lossland as ll
-
-        if result.attrs["kind"] == "sweep":
-            raise LosslandError("a sweep has no one picture; draw its variables with lossland.plot.band")
-        if result.attrs["kind"] == "spectrum":
-            return ll.plot.spectrum(result)
-        return import_module("lossland.experiments.runner").draw(result)
 
     def _draw_surfaces(self, results: dict[str, Any], out: Path) -> None:
         import lossland as ll
 
         from ..plot.scales import chosen, values_of
+        from ..plot.sheets import titled
 
-        norms = {ll.settings(result).get("command", {}).get("norm") for result in results.values()} - {None}
-        if len(norms) > 1:
-            message = f"the axes have different units: the directions' --norm was {' and '.join(sorted(norms))}"
-            warnings.warn(message, LosslandWarning, stacklevel=1)
-        log = {"auto": None, "log": True, "linear": False}[self.scale]
+        width, log = self.figure_width, {"auto": None, "log": True, "linear": False}[self.scale]
         variable = chosen(results.values(), self.variable)
         scale = ll.plot.shared_scale(list(results.values()), variable, log=log, vmin=self.vmin, vmax=self.vmax)
         options: dict[str, Any] = {"variable": variable, "scale": scale}
@@ -103,15 +116,16 @@ class Plot:
         if out.suffix.lower() == ".html":
             ll.plot.save_html(results, out, **options)
         elif len(results) == 1 and "path_y" in next(iter(results.values())):
-            ll.plot.save(ll.plot.trajectory(*results.values(), **options), out)
+            ll.plot.save(ll.plot.trajectory(*results.values(), width=width, **options), out)
         elif is_map.pop():
             views: Any = ("surface", "contour") if self.view == "both" else (self.view,)
-            ll.plot.save(ll.plot.compare(results, views=views, **options), out)
+            ll.plot.save(ll.plot.compare(results, views=views, width=width, **options), out)
         else:
-            ax = None
-            for title, result in results.items():
-                ax = ll.plot.curve(result, ax, label=title, **options)
-            assert ax is not None
+            ax = ll.plot.panels(1, 1, width=width, aspect=0.65)[1]
+            for index, (title, result) in enumerate(titled(results).items()):
+                note, dashes = result.attrs.get("scaling_note"), ll.plot.DASHES[1:] + ll.plot.DASHES[:1]
+                name = type(title)(f"{title} ({note})") if note else title
+                ll.plot.curve(result, ax, label=name, linestyle=dashes[index % len(dashes)], **options)
             # Unlike a colour scale, an axis has room for any range, so only the user cuts it.
             ax.autoscale(axis="y")
             ax.set_ylim(self.vmin, self.vmax)

@@ -24,7 +24,7 @@ class List:
 
 @dataclass
 class Run:
-    """Run an experiment, and write DIR/NAME.{nc,json,png,pdf}."""
+    """Run an experiment, and write DIR/NAME.{nc,json,txt,png,pdf}, with further figures as NAME-2.png and so on."""
 
     name: tyro.conf.Positional[str]
     """An experiment from `lossland list`, or `all`."""
@@ -38,6 +38,8 @@ class Run:
     """The folder with Li et al.'s resnet56 and resnet56_noshort, for the experiments that can use them."""
     skip: tuple[str, ...] = ()
     """Experiments that `all` leaves out."""
+    figure_width: float | None = None
+    """In inches. By default 5.5, a page's text width."""
     seed: int = 0
 
     def __call__(self) -> None:
@@ -52,7 +54,7 @@ class Run:
         left_out = []
         for name in names:
             try:
-                runner.run(name, runner.configure(name, self.preset, **options), self.out)
+                runner.run(name, runner.configure(name, self.preset, **options), self.out, self.figure_width)
             except MissingData as lack:
                 if self.name != "all":
                     raise

@@ -27,6 +27,10 @@ class Surface(Inputs):
     rtol: float | None = None
     """Sample examples until the standard error is at most atol + rtol*|loss|. Exact by default."""
     atol: float | None = None
+    reuse: Path | None = None
+    """An earlier result whose points are not computed again, as when zooming in."""
+    refine: int = 0
+    """Add this many points where their neighbours predict the loss worst. It may be given for a finished file."""
 
     def __call__(self) -> None:
         ranges = {axis: parse_range(axis, text) for axis, text in [("x", self.x), ("y", self.y)] if text is not None}
@@ -60,6 +64,8 @@ class Surface(Inputs):
             atol=self.atol,
             strata=subject.strata,
             key=jax.random.key(self.seed),
+            reuse=ll.load(self.reuse) if self.reuse else None,
+            refine=self.refine,
             out=self.out,
             overwrite=self.overwrite,
             precision=self.precision,

@@ -30,8 +30,11 @@ class Exact:
         return []
 
     def stages(self, result: xr.Dataset) -> Iterator[Stage]:
-        left, size = pending(result, self._grid.coarse_to_fine()), self._stacking.points
-        workers = self._problem.workers
+        left = pending(result, self._grid.coarse_to_fine())
+        yield Stage("surface", self._grid.size, self._grid.size - len(left), self.at(left))
+
+    def at(self, left: np.ndarray) -> Iterator[Finding]:
+        workers, size = self._problem.workers, self._stacking.points
         tasks = range(0, len(left), size)
 
         def alone(start: int, lane: Lane) -> Arrays:
@@ -50,8 +53,8 @@ class Exact:
             finished = ((start, together(start)) for start in tasks)
         else:
             finished = workers.as_finished(alone, tasks)
-        findings = (Finding(left[start : start + size], found, len(found["loss"])) for start, found in finished)
-        yield Stage("surface", self._grid.size, self._grid.size - len(left), findings)
+        for start, found in finished:
+            yield Finding(left[start : start + size], found, len(found["loss"]))
 
     def _named(self, means: np.ndarray) -> Arrays:
         named = dict(zip(self._problem.names, means.T, strict=True))

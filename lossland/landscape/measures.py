@@ -12,6 +12,7 @@ from ..engine.batches import Data
 from ..engine.losses import Loss
 from ..errors import LosslandError, check_counts
 from ..params.trees import PyTree, Tensor
+from ..store.refined import as_curve
 from ..store.results import provenance
 from .directions import random_directions
 from .surfaces import surface
@@ -26,7 +27,10 @@ def _finished_loss(result: xr.Dataset, *dims: str) -> xr.DataArray:
 
 
 def basin_area(result: xr.Dataset, below: float) -> float:
-    """The share of the grid's points whose loss is under `below`. A diverged point is not."""
+    """The share of the grid's points whose loss is under `below`. A diverged point is not.
+
+    Points that refinement added are left out, here and in `nonconvex_share`: they are no fair sample of the plane.
+    """
     loss = _finished_loss(result, *map(str, result["loss"].dims))
     return float((loss < below).mean())
 
@@ -75,7 +79,7 @@ def loss_barrier(result: xr.Dataset, start: float = 0.0, end: float = 1.0) -> fl
 
     It is taken over the points of the grid, and both ends must be among them.
     """
-    loss = _finished_loss(result, "x")
+    loss = _finished_loss(as_curve(result), "x")
     x, values = loss["x"].values, loss.values
     first, last = sorted(int(np.abs(x - wanted).argmin()) for wanted in (start, end))
     if first == last or not np.allclose(x[[first, last]], sorted([start, end]), atol=1e-6):

@@ -1,6 +1,7 @@
 """Sampled surfaces: the sampler's plan, carried out by a problem's workers."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import jax
@@ -104,6 +105,22 @@ class Sampled:
         ]
         total = sum(len(cell.points) for cell in self._lattice.cells)
         yield Stage("surface", total, total - sum(len(part.points) for part in parts), self._cells(parts, design))
+
+    def at(self, points: np.ndarray) -> Iterator[Finding]:
+        """Points without anchors around them. Each is sampled as an anchor is, mindful of the origin's rare losses."""
+        design = self._design_alone
+
+        def sample(group: np.ndarray, lane: Lane) -> Arrays:
+            return self._named(self._sampler.sample(design, [0] * len(group), self._evaluator(group, lane)))
+
+        for group, found in self._problem.workers.as_finished(sample, _in_groups(points, self._stacking.points)):
+            yield self._finding(group, found)
+
+    @cached_property
+    def _design_alone(self) -> Design:
+        origin = self._lattice.anchors[:1]
+        (pilot,) = self._sampler.pilots(origin, self._evaluator(origin, self._problem.workers.home))
+        return self._sampler.design_of_anchors({origin[0]: pilot.values[:, 0]})
 
     def _pilots(self, result: xr.Dataset, losses: dict[int, np.ndarray]) -> Iterator[Finding]:
         """They finish no point, and leave each anchor's `losses`."""

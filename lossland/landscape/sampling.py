@@ -88,9 +88,12 @@ class Sampler:
         least = [min(_SCOUT_POOL, self.largest_pool) if point in self._scouts else 0 for point in anchors]
         return self._in_rounds(Design(self.common, self._anchor_pilot), least, evaluate, self.largest_pool)
 
+    def design_of_anchors(self, pilots: Pools) -> Design:
+        return Design(self.common, self._anchor_pilot, self._rarities(_finite(self._scouts, pilots)))
+
     def plan(self, pilots: Pools) -> tuple[Design, dict[int, int]]:
         """How anchors go on, and the least pool of each: one whose error leaves room for every cell that it bounds."""
-        design = Design(self.common, self._anchor_pilot, self._rarities(_finite(self._scouts, pilots)))
+        design = self.design_of_anchors(pilots)
         needs = {point: self._need(losses, design) for point, losses in pilots.items()}
         least = {point: len(losses) for point, losses in pilots.items()}
         for cell in self.lattice.cells:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..errors import FilePath
 from ..params import trees
 from ..progress import progress_bar
 from ..store.journal import Journal, open_journal, result_form
+from ..store.refined import ADDED
 from ..store.sameness import PROBED_EXAMPLES, changed_loss, check_probe, has_same_program
 from .charts import Slice
 from .grids import Grid
@@ -38,6 +39,13 @@ class Stage(NamedTuple):
     total: int
     done: int
     findings: Iterable[Finding]
+
+
+class Refine(NamedTuple):
+    """`rounds` takes a finished result, and gives it with more and more added points, up to `points`."""
+
+    points: int
+    rounds: Callable[[xr.Dataset], Iterator[xr.Dataset]]
 
 
 class Method(Protocol):
@@ -72,13 +80,19 @@ def scan(
     out: FilePath | None,
     overwrite: bool,
     progress: bool,
+    refine: Refine | None = None,
 ) -> xr.Dataset:
-    """`blank` filled by `method`, or the same run's file at `out` completed."""
+    """`blank` filled by `method`, or the same run's file at `out` completed, and then refined."""
     form = result_form(blank.attrs["kind"], lambda result: int(np.count_nonzero(result["examples"])))
     with open_journal(form, blank, out, overwrite, problem.workers.hosts) as journal:
         result = journal.work
-        if out is not None:
-            _check_same_loss(journal, method, problem, mover, grid)
+        if out is None:
+            # Its hash lets a later run reuse this one's points.
+            has_same_program(journal, problem)
+        else:
+            _check_same_loss(journal, method, problem, mover, grid, is_new=result is blank)
+            if result is blank and blank["examples"].any():
+                journal.record(result)
         started = time.monotonic() - result.attrs.get("seconds", 0.0)
         stages = () if result["examples"].all() else method.stages(result)
         for stage in stages:
@@ -90,6 +104,11 @@ def scan(
                     advance(finding.steps)
         if any(name in result.variables for name in method.scratch):
             journal.record(result.drop_vars(method.scratch, errors="ignore"))
+        if refine is not None:
+            with progress_bar("refining", refine.points, journal.work.sizes.get(ADDED, 0), progress) as advance:
+                for result in refine.rounds(journal.work):
+                    advance(result.sizes[ADDED] - journal.work.sizes.get(ADDED, 0))
+                    journal.record(result.assign_attrs(seconds=time.monotonic() - started))
     return journal.work
 
 
@@ -102,12 +121,14 @@ def _enter(result: xr.Dataset, finding: Finding) -> None:
         result.variables[name].values.flat[finding.points[new]] = values[new]
 
 
-def _check_same_loss(journal: Journal[xr.Dataset], method: Method, problem: Problem, mover: Mover, grid: Grid) -> None:
+def _check_same_loss(
+    journal: Journal[xr.Dataset], method: Method, problem: Problem, mover: Mover, grid: Grid, is_new: bool
+) -> None:
     """By the hashes of the programs or, where those cannot be compared, by points all over the grid."""
     stored = journal.work
     is_same = has_same_program(journal, problem)
     check_probe(journal, problem, "spread_probe", method.probe(grid.spread(np.arange(grid.size), _RECHECKED)))
-    if is_same:
+    if is_same or is_new:
         return
     if json.loads(stored.attrs.get("probe", "[]")) and not problem.data.unpack:
         # Release 0.1 kept the loss of the first examples at a corner.
@@ -115,8 +136,14 @@ def _check_same_loss(journal: Journal[xr.Dataset], method: Method, problem: Prob
         check_probe(
             journal, problem, "probe", problem.batch_means(np.arange(problem.data.size)[:PROBED_EXAMPLES], corner)
         )
+    if not recomputed_points_agree(stored, problem, mover, grid):
+        raise changed_loss(journal)
+
+
+def recomputed_points_agree(stored: xr.Dataset, problem: Problem, mover: Mover, grid: Grid) -> bool:
     exact = (stored["examples"].values == problem.data.examples) & np.isfinite(stored["loss"].values)
     for point in grid.spread(np.flatnonzero(exact), _RECHECKED):
         for name, value in zip(problem.names, problem.means_at(mover.everywhere(point)), strict=True):
             if name in stored and not problem.contract.agree(stored[name].values.flat[point], value):
-                raise changed_loss(journal)
+                return False
+    return True

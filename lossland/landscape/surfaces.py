@@ -1,7 +1,8 @@
 """The loss over a line or a plane in parameter space."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ..engine.losses import Loss, Model
 from ..engine.placement import Device
 from ..engine.problem import Problem, open_problem
 from ..engine.workers import Precision
-from ..errors import FilePath, LosslandError, LosslandWarning
+from ..errors import FilePath, LosslandError, LosslandWarning, check_counts
 from ..params.layout import Axes
 from ..params.trees import PyTree
 from ..store.results import as_json, provenance
@@ -22,9 +23,11 @@ from .charts import Slice, slice_through
 from .exact import Exact
 from .grids import Coordinates, Grid
 from .mover import Mover
+from .refinement import check_can_refine, refinements
+from .reuse import with_points_of
 from .sampled import Request, Sampled
 from .sampling import Tolerance
-from .scan import fingerprint_of, scan
+from .scan import Finding, Refine, fingerprint_of, scan
 from .states import state_at_origin
 
 
@@ -43,6 +46,8 @@ def surface(
     atol: float | None = None,
     strata: ArrayLike | None = None,
     key: Array | None = None,
+    reuse: xr.Dataset | None = None,
+    refine: int = 0,
     out: FilePath | None = None,
     overwrite: bool = False,
     precision: Precision = "highest",
@@ -65,31 +70,48 @@ def surface(
     `strata` (such as the labels) saves more, and `key` chooses the sample. `examples` counts the examples
     evaluated at each point, and is 0 where a point is not computed.
 
+    `reuse` takes every point of an earlier result that lies on this grid and is exact enough, so zooming in computes
+    only the new ones. `refine` is a budget of further points, which go where neighbours predict the loss worst. They
+    are "added_x", "added_y", "added_loss" and so on, and plots show them.
+
     With `out`, work is saved as it goes and the same call continues it; another run's file is refused.
     `overwrite` starts afresh. `notes` go into the result's settings.
     """
     grid, tolerance = Grid(x, y), Tolerance.given(rtol, atol)
     if tolerance is not None and callable(data):
         raise LosslandError("sampling needs random access: pass the data as arrays, not as an iterator")
+    check_counts(0, refine=refine)
+    if refine:
+        check_can_refine(grid)
     model = Model(loss, params, state_at_origin(state, params))
     with open_problem(model, data, batch_size, precision, devices) as problem:
         cut = slice_through(problem, directions, state, len(grid.dims), axes)
         if taken := {"x", "y", "examples"} & set(problem.names):
             raise LosslandError(f"a metric cannot be called {taken.pop()!r}: the result uses that name")
-        mover = Mover(problem, cut.chart, grid)
         request = None if tolerance is None else Request.of(problem, tolerance, strata, key, batch_size)
-        if request is None or problem.data.unpack:
-            method: Exact | Sampled = Exact(problem, mover, grid, with_errors=request is not None)
-        else:
-            method = Sampled(problem, mover, grid, request)
+        mover = Mover(problem, cut.chart, grid)
+        method = _method(problem, mover, grid, request)
         sampling = request.settings if request else {"rtol": None, "atol": None}
         blank = grid.blank(method.variables, _attributes(problem, cut, grid, sampling, notes or {}))
-        result = scan(method, blank, problem, mover, grid, out=out, overwrite=overwrite, progress=progress)
+        if reuse is not None:
+            blank = with_points_of(reuse, blank, problem, cut.chart, tolerance)
+
+        def on(fine: Grid) -> Callable[[np.ndarray], Iterator[Finding]]:
+            return _method(problem, Mover(problem, cut.chart, fine), fine, request).at
+
+        more = Refine(refine, partial(refinements, grid=grid, compute=on, budget=refine)) if refine else None
+        result = scan(method, blank, problem, mover, grid, out=out, overwrite=overwrite, progress=progress, refine=more)
     diverged = int(np.sum(~np.isfinite(result["loss"].values)))
     if diverged:
         message = f"the loss is NaN or infinite at {diverged} of {grid.size} points"
         warnings.warn(message, LosslandWarning, stacklevel=2)
     return result
+
+
+def _method(problem: Problem, mover: Mover, grid: Grid, request: Request | None) -> Exact | Sampled:
+    if request is None or problem.data.unpack:
+        return Exact(problem, mover, grid, with_errors=request is not None)
+    return Sampled(problem, mover, grid, request)
 
 
 def _attributes(

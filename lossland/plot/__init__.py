@@ -1,16 +1,22 @@
-"""Figures from results. Each function takes a result and an optional `ax`."""
+"""Figures from results. Each function takes a result and an optional `ax` or `width`."""
 
+from .colours import add_colorbar
+from .comparisons import compare
+from .contours import contour
 from .graphs import network
-from .landscapes import add_colorbar, compare, contour, surface
 from .lines import band, curve, trace
-from .page import save_html
+from .page import interactive, save_html
 from .paths import animate, off_plane, trajectory
+from .reliefs import relief
 from .scales import Scale, shared_scale
 from .spectra import spectrum
-from .style import COLOURS, PLAIN, RESIDUAL, figure, letter, panels, save
+from .style import COLOURS, DASHES, PLAIN, RESIDUAL, figure, figure_width, letter, panels, paper_style, save
+from .surfaces import surface
+from .text import small as small_text
 
 __all__ = [
     "COLOURS",
+    "DASHES",
     "PLAIN",
     "RESIDUAL",
     "Scale",
@@ -21,13 +27,18 @@ __all__ = [
     "contour",
     "curve",
     "figure",
+    "figure_width",
+    "interactive",
     "letter",
     "network",
     "off_plane",
     "panels",
+    "paper_style",
+    "relief",
     "save",
     "save_html",
     "shared_scale",
+    "small_text",
     "spectrum",
     "surface",
     "trace",

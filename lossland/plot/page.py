@@ -2,6 +2,7 @@
 
 import html
 import json
+from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any
 
@@ -9,16 +10,40 @@ import numpy as np
 import xarray as xr
 
 from ..errors import FilePath
+from ..store import refined
 from ..store.files import check_writable, write_atomically
 from .scales import Scale, chosen, number, shared_scale, values_of
-from .sheets import Sheet, Titled, computed, sampling_note, titled
+from .sheets import Sheet, Titled, computed, notes_on, titled
 
 
 def save_html(results: Titled, path: FilePath, *, variable: str | None = None, scale: Scale | None = None) -> None:
     """Titled surfaces or curves side by side, to rotate, hover over, and switch to a log scale."""
+    check_writable(path, ".html")
+    write_atomically(path, _page(results, variable, scale).encode())
+
+
+@dataclass(frozen=True)
+class Inline:
+    """A page that a notebook shows in a frame of its own."""
+
+    page: str = field(repr=False)
+    height: int
+
+    def _repr_html_(self) -> str:
+        style = f"width: 100%; height: {self.height}px; border: 0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self.page)}"></iframe>'
+
+
+def interactive(
+    results: Titled, *, variable: str | None = None, scale: Scale | None = None, height: int = 600
+) -> Inline:
+    """The page of `save_html`, to be the value of a notebook's cell. It adds about 6 MB to the notebook."""
+    return Inline(_page(results, variable, scale), int(height))
+
+
+def _page(results: Titled, variable: str | None, scale: Scale | None) -> str:
     from plotly.offline import get_plotlyjs
 
-    check_writable(path, ".html")
     results = titled(results)
     everything = list(results.values())
     variable = chosen(everything, variable)
@@ -35,24 +60,27 @@ def save_html(results: Titled, path: FilePath, *, variable: str | None = None, s
     # With no "<" left in it, no title can end the script element.
     data = json.dumps(content, allow_nan=False).replace("<", "\\u003c")
     before, between, after = files(__package__).joinpath("page.html").read_text("utf-8").split("/*INSERT*/")
-    write_atomically(path, (before + get_plotlyjs() + between + data + after).encode())
+    return before + get_plotlyjs() + between + data + after
 
 
 def _axis(scale: Scale) -> dict[str, Any]:
     values, texts = scale.ticks(8)
-    return {"low": scale.low, "high": scale.high, "ticks": values.tolist(), "texts": texts}
+    return {"low": scale.low, "high": scale.high, "origin": scale.origin, "ticks": values.tolist(), "texts": texts}
 
 
 def _panel(title: str, result: xr.Dataset, variable: str) -> dict[str, Any]:
+    result = refined.as_curve(result.drop_duplicates([axis for axis in "xy" if axis in result.indexes]))
     values = values_of(result, variable)
     done = computed(result, values)
     counts = {"NaN or infinite": (done & ~np.isfinite(values)).sum(), "not computed": (~done).sum()}
-    notes = [sampling_note(result), *(f"{what} ({int(count)})" for what, count in counts.items() if count)]
+    notes = [*notes_on(result), *(f"{what} ({int(count)})" for what, count in counts.items() if count)]
     dims = [dim for dim in ("y", "x") if values.sizes.get(dim, 1) > 1] or ["x"]
     names = [name for name, other in result.items() if set(other.dims) == set(values.dims)]
     shown = result[names].squeeze([dim for dim in values.dims if dim not in dims]).sortby(dims).transpose(*dims)
     if len(dims) == 2:
         sheet = Sheet.of(result, variable)
+        if not np.isin(sheet.x, shown["x"]).all():
+            shown, names = xr.Dataset({variable: (dims, sheet.z)}, {"x": sheet.x, "y": sheet.y}), [variable]
         shown = shown.sel(x=sheet.x, y=sheet.y)
     lines = [
         np.char.add(f"{dim}: ", np.vectorize(number)(shown[dim].broadcast_like(shown[variable]))) for dim in dims[::-1]
@@ -60,6 +88,8 @@ def _panel(title: str, result: xr.Dataset, variable: str) -> dict[str, Any]:
     for name in names:
         label = html.escape(str(name).replace("_stderr", " standard error"))
         lines.append(np.char.add(f"{label}: ", np.vectorize(number)(shown[name])))
+    if len(dims) == 2 and refined.is_refined(result):
+        lines[-1] = np.where(sheet.known, lines[-1], "interpolated")
     return {
         "title": title,
         "note": "; ".join(filter(None, notes)),

@@ -6,20 +6,23 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from .style import axes_or_new, literal
+from .style import axes_or_new
+from .text import label as users_label
 
 
-def spectrum(result: xr.Dataset, ax: Axes | None = None, *, label: str | None = None, **line: Any) -> Axes:
+def spectrum(
+    result: xr.Dataset, ax: Axes | None = None, *, label: str | None = None, width: float | None = None, **line: Any
+) -> Axes:
     """The smoothed density on a log axis. Triangles mark extreme eigenvalues; hollow ones have not converged."""
-    ax = axes_or_new(ax)
+    ax = axes_or_new(ax, width)
     has_density = "density" in result
     x, y = (result["eigenvalue"].values, result["density"].values) if has_density else (np.empty(0), np.empty(0))
-    (drawn,) = ax.plot(x, y, label=label and literal(label), **line)
+    (drawn,) = ax.plot(x, y, label=label and users_label(label), **line)
     if has_density:
         # Below a hundredth of one eigenvalue's bump there is only the tail of the smoothing.
-        width = result["density"].attrs["smoothing_width"]
-        one = 0.4 / (result.sizes["parameter"] * width)
-        ax.set(yscale="log", ylabel=f"density, smoothed by a Gaussian of width {width:.2g}")
+        smoothing = result["density"].attrs["smoothing_width"]
+        one = 0.4 / (result.sizes["parameter"] * smoothing)
+        ax.set(yscale="log", ylabel=f"density, smoothed by a Gaussian of width {smoothing:.2g}")
         ax.set_ylim(one / 100, 4 * ax.dataLim.y1)
     else:
         ax.set_yticks([])
@@ -39,5 +42,5 @@ def spectrum(result: xr.Dataset, ax: Axes | None = None, *, label: str | None = 
     ax.set_xlabel(f"eigenvalue of the Hessian over {result.sizes['parameter']:,} parameters")
     if "unfinished" in result.attrs:
         ax.set_title("unfinished")
-    ax.legend(frameon=False, fontsize=8)
+    ax.legend(frameon=False)
     return ax

@@ -14,6 +14,7 @@ from ..errors import FilePath, LosslandError, reading
 from . import li_surfaces, vtp
 from .files import WrongEnding, check_writable, write_atomically
 from .limits import check_hdf5
+from .refined import is_refined
 
 FORMAT_VERSION = 1
 
@@ -82,4 +83,9 @@ def load(path: FilePath) -> xr.Dataset:
 def export(result: xr.Dataset, path: FilePath) -> None:
     """Write a surface for other programs: .h5 for Li et al.'s plotting code, or .vtp for ParaView."""
     path = check_writable(path, ".h5", ".vtp")
+    if is_refined(result):
+        raise LosslandError(
+            f"a {path.suffix} file holds a plain grid, and would lose the added points; export "
+            'result.drop_dims("added"), or a surface that reuses this one on a finer grid'
+        )
     (vtp if path.suffix.lower() == ".vtp" else li_surfaces).write(result, path)
