@@ -2,6 +2,7 @@
 
 import csv
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -49,7 +50,7 @@ def read_table(path: Path, target: str | None, features: Sequence[str], classes:
         if numbers[name].isna().any():
             line = numbers[name].isna().idxmax()
             raise LosslandError(
-                f"line {line} has {table[name][line]!r} for {name!r}, which is not a plain number; write numbers "
+                f"line {line} has {str(table[name][line])!r} for {name!r}, which is not a plain number; write numbers "
                 "without units or grouping, and encode or drop a column of text"
             )
     x = numbers[list(features)].to_numpy(float)
@@ -59,7 +60,10 @@ def read_table(path: Path, target: str | None, features: Sequence[str], classes:
     if is_number.mean() > 0.5 and not classes:
         line = is_number.idxmin()
         raise LosslandError(f"line {line} has {table[target][line]!r} for {target!r}, whose other values are numbers")
-    labels = table[target].str.strip().tolist()
+    labels = table[target].str.strip().str.normalize("NFKC").tolist()
+    # Single letters may well be classes in both cases.
+    if alike := [name for name, count in Counter(map(str.casefold, set(labels))).items() if count > 1 < len(name)]:
+        raise LosslandError(f"{target!r} has {alike[0]!r} in different letter cases; spell each class in one way")
     if unknown := _MAY_BE_MISSING.intersection(labels):
         raise LosslandError(
             f"{target!r} has {min(unknown)!r}, which may be a class or a gap; rename it or drop those rows"
@@ -108,6 +112,7 @@ def _body(path: Path, header: _Header, target: str | None) -> pd.DataFrame:
             skiprows=header.line + 1,
             names=range(len(header.names)),
             index_col=False,
+            skipinitialspace=True,
             dtype=str if header.separator == ";" else {header.names.index(target or ""): str},
             keep_default_na=False,
             na_values=[""],

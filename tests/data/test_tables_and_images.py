@@ -45,6 +45,7 @@ def test_a_table_is_the_same_however_it_was_saved(how, tmp_path):
         ("a,y\n1,2,3\n4,5,6", "longer than its header"),
         ("a;y\n1.234;2\n987;3", "decimals or thousands"),
         ("a,y\n1,u\n2,NA\n3,v", "a class or a gap"),
+        ("a,y\n1,cat\n  \n2,Cat", "different letter cases"),
         ("a,y\n", "no rows"),
         ("a\0,\0y\0", "UTF-16"),
     ],
