@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from lossland.experiments.common import LI_PREPROCESSING
 
 import lossland as ll
-from lossland.experiments.common import LI_PREPROCESSING
 
 from .torch_nets import ResMLP
 

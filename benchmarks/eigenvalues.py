@@ -13,11 +13,11 @@ import jax
 import numpy as np
 import torch
 from curvlinops import HessianLinearOperator
+from lossland.experiments.common import LI_PREPROCESSING
 from pyhessian import hessian
 from scipy.sparse.linalg import eigsh
 
 import lossland as ll
-from lossland.experiments.common import LI_PREPROCESSING
 from lossland.store import torch_names
 
 from .common import ON_GPU, REPEATS, TORCH_DEVICE, as_torch, cifar, mlp_twins, report, seconds

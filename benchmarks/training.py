@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from lossland.experiments.common import LI_PREPROCESSING
 
 import lossland as ll
 from lossland.engine import compiling
-from lossland.experiments.common import LI_PREPROCESSING
 
 from .common import ON_GPU, TORCH_DEVICE, as_torch, cifar, medians, report, seconds
 from .torch_nets import ResNet, scalar_net_gradient

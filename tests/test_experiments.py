@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import xarray as xr
+from lossland.experiments import QUESTIONS, runner
 from plot.proofing import faults
 
 import lossland as ll
-from lossland.experiments import QUESTIONS, runner
 
 ROOT = Path(__file__).parents[1]
 

@@ -107,6 +107,9 @@ class Workers:
         if self._stopping:
             raise CancelledError
 
+    def start(self, task: Callable[[Lane], Result]) -> Future[Result]:
+        return self._pool.submit(self._run, lambda _, lane: task(lane), None)
+
     def in_order(
         self, work: Callable[[Task, Lane], Result], tasks: Iterable[Task], at_once: int | None = None
     ) -> Iterator[Result]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import combinations
 
 import numpy as np
@@ -64,9 +65,19 @@ class _Squares:
 
     @property
     def is_gaussian_times_weight(self) -> bool:
-        some = _Squares(*(array.reshape(-1)[:_ENOUGH_ENTRIES] for array in (self.weight, self.step)))
-        ratios = some.ratios([0])
+        ratios = self._some_entries.ratios([0])
         return not ratios.size or bool(abs(np.mean(ratios**2) - 1) < 5 * math.sqrt(2 / len(ratios)))
+
+    @property
+    def odds_of_weight(self) -> float:
+        """The log-likelihood of being N(0, 1) times the weight, less that of being N(0, 1)."""
+        weight, step = self._some_entries.sums([0])
+        alive = weight > 0
+        return float(np.sum(step[alive] - step[alive] / weight[alive] - np.log(weight[alive])) / 2)
+
+    @cached_property
+    def _some_entries(self) -> "_Squares":
+        return _Squares(*(array.reshape(-1)[:_ENOUGH_ENTRIES] for array in (self.weight, self.step)))
 
     @property
     def follows_weight(self) -> bool:
@@ -76,7 +87,7 @@ class _Squares:
 
 def scaling_of(leaves: Sequence[Leaf], steps: Sequence[Tensor | None], layout: Layout, what: str) -> str:
     """`filter`, `layer`, `weight`, `unit` or `other`. Filters along axes that the loss contradicts are refused."""
-    kinds, total, moves = {"filter", "layer", "weight"}, 0.0, False
+    kinds, total, odds, moves = {"filter", "layer", "weight"}, 0.0, 0.0, False
     for leaf, step in zip(leaves, steps, strict=True):
         if step is None or not is_trained(leaf) or not np.any(step):
             continue
@@ -85,6 +96,8 @@ def scaling_of(leaves: Sequence[Leaf], steps: Sequence[Tensor | None], layout: L
             _check_axes(squares, roles, what)
         kinds &= set(_kinds(squares, roles))
         total += squares.sums(())[1].item()
+        odds += squares.odds_of_weight
+    kinds -= set() if odds > 0 else {"weight"}
     if moves and kinds:
         return next(kind for kind in ("filter", "layer", "weight") if kind in kinds)
     return "unit" if math.isclose(total, 1, rel_tol=1e-4) else "other"

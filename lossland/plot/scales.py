@@ -121,14 +121,14 @@ def _roundest(low: float, high: float) -> float:
 
 
 def _origin(values: np.ndarray, log: bool | None) -> float:
-    """Just below a loss that goes negative, if a linear scale would leave half of it in one colour or two."""
+    """Just below a loss that goes negative, if a linear scale would leave half of it in a few colours."""
     least, typical, most = np.quantile(values, [0, 0.5, 1])
     is_skewed = most - least > _SKEWED * (typical - least)
     # Rounding can leave a loss that is never negative just below zero.
     if least >= -1e-6 * abs(typical) or most == least or not (log or (log is None and is_skewed)):
         return 0.0
-    margin = (np.quantile(values[values > least], 0.1) - least) / 3
-    return _roundest(least - 1.5 * margin, least - margin / 1.5)
+    margin = (np.quantile(values[values > least], 0.01) - least) / 3
+    return float(_roundest(least - 1.5 * margin, least - margin / 1.5))
 
 
 def shared_scale(

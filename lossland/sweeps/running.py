@@ -35,7 +35,7 @@ def tasks_of(group: Group, one: Traced | None, chunk: int | None, workers: Worke
     if one is not None and workers.on_cpu and _convolves_in_a_loop(one):
         # Given plain numbers, `train` steps from Python, which spares it the CPU's slow looped kernel.
         yield from (partial(_in_python, group, run) for run in range(group.runs))
-    elif one is not None and _agrees_with_python(group, one, tasks := _compiled(group, one, chunk, workers), workers):
+    elif one is not None and (tasks := _checked(group, one, chunk, workers)):
         yield from tasks
     else:
         # In the caller's thread and in order, since the function may not be pure.
@@ -56,26 +56,40 @@ def _convolves_in_a_loop(one: Traced) -> bool:
     return any(programs.convolves(loop.params["jaxpr"]) for loop in loops)
 
 
-def _agrees_with_python(group: Group, one: Traced, tasks: list[Task], workers: Workers) -> bool:
-    """Runs that are made both ways show a function that looks at a setting's type or text.
+def _checked(group: Group, one: Traced, chunk: int | None, workers: Workers) -> list[Task] | None:
+    """Compiled tasks, unless a plain run differs, as for a function that looks at a setting's type or text.
 
     A costly function gets one such run, or none if its settings are only seeds.
     """
     steps = [equation.primitive.name for equation in programs.equations(one.program)]
     is_cheap = len(steps) <= _CHEAP_STEPS and not {"scan", "while"} & set(steps)
     are_seeds = all(name.startswith("random_") for names in programs.readers(one.program) for name in names)
-    if are_seeds and not is_cheap:
-        return True
-    for index in (0, -1) if is_cheap else (0,):
-        (part,) = workers.in_order(lambda task, lane: task(lane), [tasks[index]])
-        tasks[index] = partial(_done, part)
+    ends, rtol = ((0, -1), 1e-4) if is_cheap else (() if are_seeds else (0,), _AMPLIFIED_ROUNDING)
+    if _needs_turns(one, workers):
+        workers.take_turns()
+    # Meanwhile, since compiling leaves a core free.
+    plain = [workers.start(partial(_in_python, group, end % group.runs)) for end in ends]
+    tasks = _compiled(group, one, chunk, workers)
+    # A chunk for each worker, so that none waits for the check.
+    started = {
+        index: workers.start(tasks[index])
+        for index in {*range(min(workers.count, len(tasks))), *(end % len(tasks) for end in ends)}
+    }
+    for index, future in started.items():
+        tasks[index] = partial(_done, future.result())
+    for end, looped in zip(ends, plain, strict=True):
+        part = started[end % len(tasks)].result()
         # A function may also be written for traced settings alone.
         with suppress(AttributeError, TypeError):
-            looped, swept = group.in_python(index % group.runs), part.outputs
-            rtol = 1e-4 if is_cheap else _AMPLIFIED_ROUNDING
-            if looped.keys() != swept.keys() or not all(_close(looped[k], swept[k][[index]], rtol) for k in looped):
-                return False
-    return True
+            wanted, found = looped.result().outputs, part.outputs
+            if wanted.keys() != found.keys() or not all(_close(wanted[k], found[k][[end]], rtol) for k in wanted):
+                return None
+    return tasks
+
+
+def _needs_turns(one: Traced, workers: Workers) -> bool:
+    on_mesh = mesh_of([], programs.meshes(one.program)) is not None
+    return on_mesh or programs.calls_back(one.program) or (workers.on_cpu and programs.calls_lapack(one.program, True))
 
 
 def _close(one: np.ndarray, other: np.ndarray, rtol: float) -> bool:
@@ -86,8 +100,6 @@ def _close(one: np.ndarray, other: np.ndarray, rtol: float) -> bool:
 
 def _compiled(group: Group, one: Traced, chunk: int | None, workers: Workers) -> list[Task]:
     runs, program, mesh = group.runs, one.program, mesh_of([], programs.meshes(one.program))
-    if mesh or programs.calls_back(program) or (workers.on_cpu and programs.calls_lapack(program, batched=True)):
-        workers.take_turns()
     slow_in_vmap = workers.on_cpu and (programs.convolves(program) or programs.calls_lapack(program))
     one_by_one = slow_in_vmap or mesh or programs.calls_back(program)
     size = 1 if one_by_one else min(chunk or _fitting_chunk(one, runs, workers), runs)
