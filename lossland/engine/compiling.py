@@ -1,5 +1,6 @@
 """Compiling once. Users' functions are traced at every call, and compiled only if the trace is new."""
 
+import re
 import threading
 import weakref
 from collections import OrderedDict
@@ -42,11 +43,11 @@ class Traced:
     def flat(self, constants: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[jax.Array]:
         return jax.core.eval_jaxpr(self.program.jaxpr, constants, *leaves)
 
-    def digest(self, *arguments: PyTree) -> str:
-        """A hash of the lowered program and its constants. Unlike `identity`, it can be kept in a file."""
-        lowered = jax.jit(partial(self.flat), keep_unused=True).lower(self.constants, jax.tree.leaves(arguments))
-        text = np.frombuffer(lowered.as_text().encode(), np.uint8)
-        return trees.digest([text, programs.constants(self.program)])
+    @property
+    def digest(self) -> str:
+        """A hash of the program's text and its constants. Unlike `identity`, it can be kept in a file."""
+        text = re.sub(r" at 0x[0-9a-f]+", "", self.program.pretty_print(use_color=False))
+        return trees.digest([np.frombuffer(text.encode(), np.uint8), programs.constants(self.program)])
 
     def __call__(self, constants: Sequence[Tensor], *arguments: PyTree) -> PyTree:
         """The function, inside another trace."""

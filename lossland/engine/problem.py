@@ -89,7 +89,7 @@ class Problem:
         layouts = [str(array.sharding) for array in weights] if self.workers.on_mesh else []
         setting = [[version(name) for name in ("lossland", "jax", "jaxlib")], jax.default_backend(), layouts, shapes]
         label = hashlib.sha256(repr(setting).encode()).hexdigest()[:16]
-        return label, loss.digest(weights, shapes)
+        return label, loss.digest
 
     def usable_size(self, batch_size: int) -> int:
         """That many examples, if there are so many and the loss takes them."""
