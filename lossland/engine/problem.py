@@ -38,7 +38,7 @@ class Problem:
 
     def __init__(self, model: Model, data: Batches, workers: Workers, batch_size: int, probe: BatchLoss | None) -> None:
         self.model, self.data, self.workers, self.batch_size = model, data, workers, batch_size
-        self._halving = threading.Lock()
+        self._halving, self._probe = threading.Lock(), probe
         # Hosts may shuffle an iterator differently, so each reads all of it.
         self.hosts = ALONE if data.is_iterator else workers.hosts
         batches = self.hosts.share(math.ceil(data.size / batch_size))
@@ -51,15 +51,15 @@ class Problem:
         self.precision = programs.precision(program) or workers.precision
         if programs.calls_back(program) or (workers.on_cpu and programs.calls_lapack(program)):
             workers.take_turns()
-        self.contract = self.within_memory(lambda: self._checked(probe))
+        self.contract = self.within_memory(self._checked)
         self.contract.warn_if_narrow()
         self.sample_weights = self.within_memory(self._sample_weights) if self.traced().is_weighted else None
         self.total_weight = data.size if self.sample_weights is None else self.sample_weights.sum()
 
-    def _checked(self, probe: BatchLoss | None) -> Contract:
+    def _checked(self) -> Contract:
         size = min(max(self.batch_size, 2), self.data.size)
         contract = Contract(self.model, self.data, self.feed, self.calls, self.workers, size)
-        contract.check_batches_add_up(probe)
+        contract.check_batches_add_up(self._probe)
         return contract
 
     def _sample_weights(self) -> np.ndarray:
@@ -77,26 +77,19 @@ class Problem:
     def traced(self, batch_size: int | None = None) -> BatchLoss:
         return self.calls.traced(min(batch_size or self.batch_size, self.feed.indexable))
 
-    def loss_digest(self, batch_size: int) -> tuple[str, str] | None:
+    def loss_digest(self) -> tuple[str, str] | None:
         """A label, and a hash of the loss that can be compared with others of the same label.
 
         None if the loss calls Python back, which no hash shows.
         """
         if programs.calls_back(self.traced().program):
             return None
-        weights, loss = self.weights[self.workers.home], self.traced(self.usable_size(batch_size))
+        weights, loss = self.weights[self.workers.home], self._probe or self.traced()
         shapes = shapes_of(self.feed.head, loss.examples)
         layouts = [str(array.sharding) for array in weights] if self.workers.on_mesh else []
         setting = [[version(name) for name in ("lossland", "jax", "jaxlib")], jax.default_backend(), layouts, shapes]
         label = hashlib.sha256(repr(setting).encode()).hexdigest()[:16]
         return label, loss.digest
-
-    def usable_size(self, batch_size: int) -> int:
-        """That many examples, if there are so many and the loss takes them."""
-        try:
-            return self.traced(batch_size).examples
-        except LosslandError:
-            return self.traced().examples
 
     def stacking(self, points: int, moved_bytes: int, sample_step: int | None = None) -> Stacking:
         """How to put `points` together that each have `moved_bytes` of their own weights."""

@@ -8,7 +8,6 @@ import xarray as xr
 from ..engine.problem import Problem
 from ..errors import LosslandError
 from ..store import refined
-from ..store.sameness import PROBED_EXAMPLES
 from .charts import Chart
 from .grids import Grid
 from .mover import Mover
@@ -52,7 +51,7 @@ def _check_same_surface(earlier: xr.Dataset, blank: xr.Dataset, problem: Problem
 
 
 def _has_same_loss(earlier: xr.Dataset, problem: Problem, chart: Chart) -> bool:
-    digests, labelled = json.loads(earlier.attrs.get("loss_digests", "{}")), problem.loss_digest(PROBED_EXAMPLES)
+    digests, labelled = json.loads(earlier.attrs.get("loss_digests", "{}")), problem.loss_digest()
     if labelled is not None and labelled[0] in digests:
         return bool(digests[labelled[0]] == labelled[1])
     if not (earlier["examples"] == problem.data.examples).any():

@@ -15,13 +15,15 @@ from ..params import trees
 from ..progress import progress_bar
 from ..store.journal import Journal, open_journal, result_form
 from ..store.refined import ADDED
-from ..store.sameness import PROBED_EXAMPLES, changed_loss, check_probe, has_same_program
+from ..store.sameness import changed_loss, check_probe, has_same_program
 from .charts import Slice
 from .grids import Grid
 from .mover import Mover
 
 # How many finished points are computed again to check a resumed run's loss.
 _RECHECKED = 7
+# Release 0.1 kept the loss of this many first examples at a corner.
+_FORMER_PROBE = 16
 
 
 class Finding(NamedTuple):
@@ -131,10 +133,9 @@ def _check_same_loss(
     if is_same or is_new:
         return
     if json.loads(stored.attrs.get("probe", "[]")) and not problem.data.unpack:
-        # Release 0.1 kept the loss of the first examples at a corner.
         corner = mover.weights(grid.size - 1, problem.workers.home)
         check_probe(
-            journal, problem, "probe", problem.batch_means(np.arange(problem.data.size)[:PROBED_EXAMPLES], corner)
+            journal, problem, "probe", problem.batch_means(np.arange(problem.data.size)[:_FORMER_PROBE], corner)
         )
     if not recomputed_points_agree(stored, problem, mover, grid):
         raise changed_loss(journal)

@@ -10,16 +10,13 @@ from ..errors import LosslandError
 from .journal import Journal, refusal
 from .results import as_json
 
-# The size of the batch that stands for a loss. Stored files fix this number.
-PROBED_EXAMPLES = 16
-
 
 def has_same_program(journal: Journal[xr.Dataset], problem: Problem) -> bool:
     """Refuse a run whose loss has another hash. False if it has none to compare with, and then it gets this one.
 
     Another release of JAX or another device gives another hash, which is no reason to lose a run.
     """
-    attributes, labelled = journal.work.attrs, problem.loss_digest(PROBED_EXAMPLES)
+    attributes, labelled = journal.work.attrs, problem.loss_digest()
     if labelled is None:
         return False
     digests, (label, digest) = json.loads(attributes.get("loss_digests", "{}")), labelled
