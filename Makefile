@@ -21,7 +21,7 @@ test-slow: $(VENV)/.installed-test
 test-oldest: | $(BIN)/python
 	sed -n 's/^    "\([a-z0-9-]*\)\(\[.*\]\)\{0,1\}>=\(.*\)",$$/\1==\3/p' pyproject.toml > $(VENV)/oldest.txt
 	$(BIN)/pip install --quiet --constraint $(VENV)/oldest.txt --editable . hypothesis pytest
-	$(BIN)/pytest -p no:warnings tests/test_experiments.py::test_run_all_smoke tests/data tests/plot/test_plots.py
+	$(BIN)/pytest -p no:warnings tests/test_experiments.py::test_run_all_smoke tests/data tests/plot/test_plots.py tests/plot/test_paper.py -k "not notebook"
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -42,7 +42,7 @@ def contour(
     if np.isfinite(heights).any():
         bottom, top = scale.ends
         bands = np.linspace(bottom - 1e-9 * (top - bottom), top + 1e-9 * (top - bottom), _BANDS + 1)
-        ax.contourf(sheet.x, sheet.y, heights, bands, cmap=colour_map(), extend="both", rasterized=True)
+        ax.contourf(sheet.x, sheet.y, heights, bands, cmap=colour_map(), extend="both").set_rasterized(True)
         _draw_lines(ax, sheet, scale, levels, path)
     if np.isnan(heights).any():
         # Contours leave out every cell beside a gap. There each point shows as a patch of its own.

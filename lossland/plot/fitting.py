@@ -19,7 +19,7 @@ from .text import wrapped
 
 # The id of a text that may be left out where there is no room for it.
 OPTIONAL = "optional"
-_MOST_PASSES = 8
+_MOST_PASSES, _MOST_MARGIN_A_PASS = 8, 0.03
 # Between two labels, in points.
 _GAP = 2.0
 
@@ -52,11 +52,12 @@ class FittingLayout(ConstrainedLayoutEngine):
 
     def _keep_on_page(self, figure: Figure) -> bool:
         """Whether margins had to grow. matplotlib leaves too little of them around axes of a fixed aspect."""
-        boxes = [ax.get_tightbbox(for_layout_only=True) for ax in figure.axes]
+        # The text of 3-D axes has no place until it is drawn.
+        boxes = [ax.get_tightbbox(for_layout_only=True) for ax in figure.axes if ax.name != "3d"]
         if not any(boxes):
             return False
         used = Bbox.union([box for box in boxes if box]).transformed(figure.transFigure.inverted())
-        before, after = np.maximum(-used.get_points()[0], 0), np.maximum(used.get_points()[1] - 1, 0)
+        before, after = (used.get_points() * [[-1], [1]] - [[0], [1]]).clip(0, _MOST_MARGIN_A_PASS)
         if not (before.any() or after.any()):
             return False
         corner, size = np.reshape(self.get()["rect"], (2, 2))
