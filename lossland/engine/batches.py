@@ -82,8 +82,7 @@ def on_host(data: PyTree, copy: bool | None = None) -> PyTree:
             return _rectangular(node)
         if isinstance(node, Mapping):
             return on_host(_Fields(node), copy)
-        is_key = isinstance(node, jax.Array) and jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key)
-        if is_key or not hasattr(node, "__array__"):
+        if trees.is_key(node) or not hasattr(node, "__array__"):
             return node
         array = np.asarray(node, copy=copy) if isinstance(node, np.ndarray) else np.array(np.asarray(node), copy=copy)
         if array.dtype.kind in "OSUMm":

@@ -15,6 +15,7 @@ from ..flow import Program, body_of
 _LAPACK = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "schur", "svd", "triangular_solve", "tridiagonal_solve"}
 # An operation on tiny arrays still has to be started, which takes at least as long as reading this much.
 _LEAST_TRAFFIC = 2**14
+_NARROW_TYPES = {"bfloat16", "float16"}
 
 
 class Shaped(Protocol):
@@ -65,7 +66,7 @@ def calls_back(program: Program) -> bool:
 
 
 def narrow_types(program: Program) -> set[str]:
-    return {array.dtype.name for array in intermediates(program)} & {"bfloat16", "float16"}
+    return {array.dtype.name for array in intermediates(program)} & _NARROW_TYPES
 
 
 def precision(program: Program) -> str | None:
@@ -77,7 +78,7 @@ def precision(program: Program) -> str | None:
             found |= {
                 getattr(one, "name", str(one)).lower() for one in (asked if isinstance(asked, tuple) else [asked])
             }
-            found |= {array.dtype.name for array in _arrays(equation.invars)} & {"bfloat16", "float16"}
+            found |= {array.dtype.name for array in _arrays(equation.invars)} & _NARROW_TYPES
     return least_precision(found)
 
 

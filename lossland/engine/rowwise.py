@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from ..flow import COPIES, ELEMENTWISE, REDUCTIONS, Flow, Program, body_of, names, shape_of
+from ..params.trees import is_key
 from . import programs
 from .schedule import PROBE_SIZE
 
@@ -67,7 +68,7 @@ def _degrees(probe: Program, other: Program, ratio: float) -> dict[int, int | No
     for value, twin in zip(mine, theirs, strict=True):
         if value is twin or _equal(value, twin):
             continue
-        is_number = np.ndim(value) == np.ndim(twin) == 0 and not _is_key(value)
+        is_number = np.ndim(value) == np.ndim(twin) == 0 and not is_key(value)
         fitting = (power for power in (1, -1) if is_number and np.isclose(value, float(twin) * ratio**power, 1e-6, 0))
         degrees[id(value)] = next(fitting, None)
     return degrees
@@ -82,12 +83,8 @@ def _constants(program: Program) -> list[Any]:
     return closed_over + [atom.val for atom in atoms if isinstance(atom, Literal)]
 
 
-def _is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
 def _equal(one: Any, other: Any) -> bool:
-    one, other = (np.asarray(jax.random.key_data(value) if _is_key(value) else value) for value in (one, other))
+    one, other = (np.asarray(jax.random.key_data(value) if is_key(value) else value) for value in (one, other))
     return one.shape == other.shape and one.tobytes() == other.tobytes()
 
 

@@ -222,10 +222,15 @@ def digest(tree: PyTree) -> str:
     return total.hexdigest()[:32]
 
 
+def is_key(value: Any) -> bool:
+    """Whether a value is a typed JAX random key, which NumPy cannot hold."""
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def numbers(tree: PyTree) -> Iterator[np.ndarray]:
     """Every number in a tree as a NumPy array, with random keys as their bits."""
     for value in jax.tree.leaves(tree):
-        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if is_key(value):
             value = jax.random.key_data(value)
         if is_array(value) or isinstance(value, int | float):
             yield np.asarray(value)

@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 from ..errors import FilePath, LosslandError, reading
+from ..params.trees import is_key
 from . import li_surfaces, vtp
 from .files import WrongEnding, check_writable, write_atomically
 from .limits import check_hdf5
@@ -34,7 +35,7 @@ def provenance(kind: str, settings: dict[str, Any], precision: str | None = None
 
 def as_json(value: Any) -> str:
     def plain(item: Any) -> Any:
-        if isinstance(item, jax.Array) and jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key):
+        if is_key(item):
             item = jax.random.key_data(item)
         return np.asarray(item).tolist() if hasattr(item, "shape") else str(item)
 

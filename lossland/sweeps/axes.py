@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..errors import LosslandError
-from ..params.trees import Tensor, is_array
+from ..params.trees import Tensor, is_array, is_key
 
 
 class Axis(NamedTuple):
@@ -35,5 +35,5 @@ class Axis(NamedTuple):
 
 
 def _as_python(value: Any) -> Any:
-    is_number = is_array(value) and not value.ndim and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    is_number = is_array(value) and not value.ndim and not is_key(value)
     return value.item() if is_number else value
