@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# PyTorch is the baseline of the benchmarks, and an oracle in some tests, which skip without it.
+# PyTorch and transformers are the baselines of the benchmarks, and oracles in some tests, which skip without them.
 TORCH ?= torch==2.13.0
 # Installed without their own requirements, which would replace that PyTorch.
 PEERS := pyhessian curvlinops-for-pytorch backpack-for-pytorch einconv einops linear_operator tqdm unfoldNd
@@ -47,7 +47,7 @@ bench: torch
 	$(BIN)/python -m benchmarks $(BENCH)
 
 torch: $(VENV)/.installed
-	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet "$(TORCH)" transformers
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -23,6 +23,7 @@ BENCHMARKS = {
     "gradient_sweep": "training",
     "training_sweep": "training",
     "eigenvalues": "eigenvalues",
+    "language_model": "language_model",
     "coverage": "coverage",
 }
 # On two cores these take most of an hour each, so they run only when they are named.

@@ -21,4 +21,5 @@ QUESTIONS = {
     "curvature": "Is the loss convex where a slice of it looks so?",
     "trajectory": "Which plane shows where training went?",
     "sharpness": "Are the minima of large batches sharper?",
+    "transformer": "Where should a transformer's shortcuts and norms go?",
 }

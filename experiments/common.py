@@ -2,9 +2,10 @@
 
 import sys
 import warnings
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields
-from functools import partial
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -91,9 +92,12 @@ class DeepStudy(DataStudy):
     conv: bool = False
     """Conv nets of 6n+2 layers, for images, instead of MLPs."""
 
+    def block(self, **options: Any) -> Block:
+        return Block(**options)
+
     def loss(self, kind: str, depth: int, width: int, **options: Any) -> ll.Objective:
         """Of one of NETS, on standardised inputs. `options` change its block."""
-        block, shape = Block(**NETS[kind] | options), self.train[0].shape[1:]
+        block, shape = self.block(**NETS[kind] | options), self.train[0].shape[1:]
         if not self.conv:
             return self.objective(DeepMLP(self.inputs, self.classes, depth, width, block))
         if len(shape) != 3:
@@ -101,8 +105,45 @@ class DeepStudy(DataStudy):
         return self.objective(ConvNet(shape[-1], self.classes, depth, width, block))
 
 
+@dataclass(frozen=True)
+class BranchStudy(DeepStudy):
+    """A study of plain and residual nets, whose branch may be the user's."""
+
+    branch: str | None = None
+    """Your own branch, as FILE.py:NAME. If NAME is a Block, its placement, norm and activation count too."""
+
+    @cached_property
+    def _own_block(self) -> Block:
+        return Block.around(self.branch)
+
+    def block(self, **options: Any) -> Block:
+        return replace(self._own_block, **options)
+
+    def among(self, nets: Iterable[str]) -> list[str]:
+        """All but the plain and the residual net have branches of their own."""
+        kept = [net for net in nets if self.branch is None or net in KINDS]
+        if not kept:
+            raise ll.LosslandError("with --branch, the nets are plain and residual")
+        return kept
+
+
+def branch_of(result: xr.Dataset) -> str | None:
+    return ll.settings(result).get("branch")
+
+
+def depth_label(result: xr.Dataset) -> str:
+    return "depth (2 + 2 × blocks)" if branch_of(result) else "depth (weight layers)"
+
+
 def subject(result: xr.Dataset) -> str:
-    return f"{'conv nets' if ll.settings(result).get('conv') else 'MLPs'} on {data_name(result)}"
+    nets = f"{'conv nets' if ll.settings(result).get('conv') else 'MLPs'} on {data_name(result)}"
+    own = branch_of(result)
+    return f"{nets} (with the branch {own}, which counts as two layers)" if own else nets
+
+
+def layout(net: ll.Checkpoint, split: Split) -> dict[str, Any]:
+    """What `random_directions` needs to read the filters of any branch."""
+    return {"loss": net.loss, "data": split, "state": net.state}
 
 
 def data_name(result: xr.Dataset) -> str:

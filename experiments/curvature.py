@@ -9,7 +9,20 @@ import xarray as xr
 
 import lossland as ll
 
-from .common import CIFAR, DIGITS_RECIPE, KINDS, LI_RECIPE, check_converged, gap, main, scores, some, square, subject
+from .common import (
+    CIFAR,
+    DIGITS_RECIPE,
+    KINDS,
+    LI_RECIPE,
+    check_converged,
+    gap,
+    layout,
+    main,
+    scores,
+    some,
+    square,
+    subject,
+)
 from .drawing import COLOURS, dots, maps
 from .li_pair import BATCHES, OVER_BATCHES, PairStudy
 
@@ -49,8 +62,8 @@ def _extremes(spectrum: xr.Dataset) -> dict[str, Any]:
     }
 
 
-def _squared_norm(net: ll.Checkpoint) -> float:
-    return float(ll.gradient_norms(net.params, {"all": WEIGHTS})["all"]) ** 2
+def _squared_norm(net: ll.Checkpoint, weights: str | list[str]) -> float:
+    return float(ll.gradient_norms(net.params, {"all": weights})["all"]) ** 2
 
 
 def run(config: Config) -> xr.Dataset:
@@ -63,8 +76,9 @@ def run(config: Config) -> xr.Dataset:
         final_loss = scores(trained, config.train)[0]
         check_converged(final_loss)
         direction_key, key = jax.random.split(jax.random.fold_in(seed, 2))
-        options: Any = {"state": trained.state, "key": key, "select": WEIGHTS, "tol": TOLERANCE}
-        directions = ll.random_directions(direction_key, trained.params)
+        weights = ll.filter_weights(trained.params, **layout(trained, config.train))
+        options: Any = {"state": trained.state, "key": key, "select": weights, "tol": TOLERANCE}
+        directions = ll.random_directions(direction_key, trained.params, **layout(trained, config.train))
         ratios = ll.curvature_map(trained.loss, trained.params, mapped, directions, **square(config.points), **options)
         spectrum = ll.spectrum(trained.loss, trained.params, config.train, k=1, **options)
         return ratios[["loss", "ratio"]].assign(
@@ -73,7 +87,7 @@ def run(config: Config) -> xr.Dataset:
             trace=spectrum.trace,
             trace_stderr=spectrum.trace_stderr,
             final_loss=final_loss,
-            squared_norm=_squared_norm(trained),
+            squared_norm=_squared_norm(trained, weights),
             **_extremes(spectrum),
         )
 
@@ -88,7 +102,7 @@ def run(config: Config) -> xr.Dataset:
         spectrum = ll.spectrum(
             given.loss, given.params, batches[batch], k=1, trace_probes=0, density_probes=0, **options
         )
-        found = _extremes(spectrum) | {"squared_norm": _squared_norm(given)}
+        found = _extremes(spectrum) | {"squared_norm": _squared_norm(given, WEIGHTS)}
         return {f"li_{name}": value for name, value in found.items()}
 
     return result.merge(ll.repeat(theirs, {"net": KINDS, "batch": range(BATCHES)})).assign(

@@ -15,7 +15,8 @@ from .common import (
     CIFAR,
     HE_RECIPE,
     MNIST1D_RECIPE,
-    DeepStudy,
+    BranchStudy,
+    depth_label,
     expecting_divergence,
     gap,
     loss_and_error,
@@ -35,7 +36,7 @@ GRADUAL = (8, 32)
 
 
 @dataclass(frozen=True)
-class Config(DeepStudy):
+class Config(BranchStudy):
     depths: tuple[int, ...] = (4, 8, 20, 32, 56)
     width: int = 64
     nets: tuple[Literal["plain", "residual", "pre-activation", "looks-linear"], ...] = (
@@ -69,7 +70,8 @@ def run(config: Config) -> xr.Dataset:
             return config.loss("plain", depth, config.width, **LOOKS_LINEAR)
         return config.loss(net, depth, config.width, **({} if net == "plain" else {"shortcut": "identity"}))
 
-    losses = {(net, depth): loss_of(net, depth) for net in config.nets for depth in config.depths}
+    nets = config.among(config.nets)
+    losses = {(net, depth): loss_of(net, depth) for net in nets for depth in config.depths}
 
     def errors(net: Any, depth: int, seed: jax.Array) -> dict[str, Any]:
         recipe = replace(
@@ -85,7 +87,7 @@ def run(config: Config) -> xr.Dataset:
         return found
 
     with expecting_divergence():
-        result = ll.repeat(errors, {"net": config.nets, "depth": sorted(config.depths), "seed": config.keys})
+        result = ll.repeat(errors, {"net": nets, "depth": sorted(config.depths), "seed": config.keys})
     return result.assign(guess_error=config.guess_error)
 
 
@@ -137,7 +139,7 @@ def _error_axis(ax: Any, split: str) -> None:
 def _by_depth(result: xr.Dataset, width: float | None) -> ll.Plate:
     figure, axes = ll.plot.panels(1, 2, width=width, extra=2)
     for ax, split in zip(axes, SPLITS, strict=True):
-        bands(100 * result[split], ax, xlabel="depth (weight layers)")
+        bands(100 * result[split], ax, xlabel=depth_label(result))
         _error_axis(ax, split)
         log_ticks(ax, result.depth)
     legend(figure, axes[0])

@@ -18,6 +18,8 @@ COLOURS = {
     "looks-linear": ll.plot.COLOURS[3],
 }
 DASHES = dict(zip(COLOURS, ll.plot.DASHES, strict=False))
+for _style in (COLOURS, DASHES):
+    _style |= {"no shortcuts": _style["plain"], "post-LN": _style["residual"], "pre-LN": _style["pre-activation"]}
 # A legend's entry is about this many characters longer than its label, and an inch holds this many.
 _HANDLE, _CHARACTERS_AN_INCH = 7, 130
 

@@ -11,7 +11,7 @@ import xarray as xr
 
 import lossland as ll
 
-from .common import KINDS, MNIST1D_RECIPE, DataStudy, expecting_divergence, gap, main, some, subject
+from .common import KINDS, MNIST1D_RECIPE, BranchStudy, branch_of, expecting_divergence, gap, main, some, subject
 from .drawing import bands, legend, over_seeds
 
 DESIGN = 2
@@ -22,7 +22,7 @@ EARLY = 0.25
 
 
 @dataclass(frozen=True)
-class Config(DataStudy):
+class Config(BranchStudy):
     depth: int = 50
     width: int = 128
     trained_depth: int = 20
@@ -35,6 +35,8 @@ class Config(DataStudy):
         super().__post_init__()
         if min(self.depth, self.trained_depth) < 4:
             raise ll.LosslandError("depth and trained_depth must be at least 4, so that the nets have a block")
+        if self.conv:
+            raise ll.LosslandError("gradient_flow takes only MLPs, so leave out --conv")
 
 
 PRESETS = {
@@ -44,11 +46,6 @@ PRESETS = {
     "default": Config(),
     "paper": Config(depth=56, width=512, seeds=30),
 }
-
-
-def _loss(config: Config, kind: str, depth: int, width: int, **options: Any) -> ll.Objective:
-    block = ll.nets.Block("none" if kind == "plain" else "identity", **options)
-    return config.objective(ll.nets.DeepMLP(config.inputs, config.classes, depth, width, block))
 
 
 def _first_block_accuracy(loss: Any, params: Any, state: Any, train: Any, test: Any) -> jax.Array:
@@ -63,19 +60,18 @@ def _first_block_accuracy(loss: Any, params: Any, state: Any, train: Any, test: 
 
 
 def run(config: Config) -> xr.Dataset:
-    x, y = some(config.train, 256)
-    losses = {kind: _loss(config, kind, config.trained_depth, config.trained_width) for kind in KINDS}
+    batch: Any = some(config.train, 256)
+    layers = ["branch"] if config.branch else ["layer1", "layer2"]
+    losses = {kind: config.loss(kind, config.trained_depth, config.trained_width) for kind in KINDS}
     splits = [some(split, PROBE_EXAMPLES) for split in (config.train, config.test)]
 
     def norms(activation: str, norm: str, net: str, seed: jax.Array) -> dict[str, jax.Array]:
-        options = {"activation": activation, "norm": norm, "init": ACTIVATION_INITS[activation]}
-        loss: Any = _loss(config, net, config.depth, config.width, placement="preactivation", **options)
-
-        def training_loss(params: Any) -> jax.Array:
-            return loss.score(loss.net.forward(params, loss.prepare(x), mode="train").output, y)["loss"].mean()
-
-        by_layer = ll.gradient_norms(jax.grad(training_loss)(loss.net.init(seed)[0]))
-        return {"gradient": jnp.stack([by_layer["blocks/layer1"], by_layer["blocks/layer2"]], axis=1).ravel()}
+        options = {} if config.branch else {"activation": activation, "norm": norm, "placement": "preactivation"}
+        loss = config.loss(net, config.depth, config.width, init=ACTIVATION_INITS.get(activation, "he"), **options)
+        params, state = loss.net.init(seed)
+        blocks = jax.grad(lambda params: loss.in_training(params, batch, state, seed)[0])(params)["blocks"]
+        by_layer = jax.vmap(partial(ll.gradient_norms, groups={name: name for name in layers}))(blocks)
+        return {"gradient": jnp.stack(list(by_layer.values()), axis=1).ravel()}
 
     def learning(net: str, seed: jax.Array) -> dict[str, xr.DataArray]:
         path = ll.train(losses[net], config.train, config.recipe, seed, snapshots=SNAPSHOTS).snapshots
@@ -84,9 +80,12 @@ def run(config: Config) -> xr.Dataset:
         return {"probe": xr.DataArray(accuracies, {"step": [snapshot.step for snapshot in path]})}
 
     runs: Any = {"net": KINDS, "seed": config.keys}
-    axes = {"activation": ACTIVATION_INITS, "norm": ["none", "batch"], **runs}
+    # A user's branch has its own activation and normalisation.
+    cases = (["own"], ["own"]) if config.branch else (ACTIVATION_INITS, ["none", "batch"])
+    axes = {"activation": cases[0], "norm": cases[1], **runs}
+    places = np.arange(1, config.depth // 2) if config.branch else np.arange(2, config.depth)
     with expecting_divergence():
-        at_start = ll.sweep(norms, axes, dims={"gradient": ["layer"]}, coords={"layer": np.arange(2, config.depth)})
+        at_start = ll.sweep(norms, axes, dims={"gradient": ["layer"]}, coords={"layer": places})
         return at_start.merge(ll.repeat(learning, runs))
 
 
@@ -95,9 +94,16 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
         logs: Any = np.log10(result.gradient.astype(float))
     reach = logs.isel(layer=0) - logs.isel(layer=-1)
     plain, residual = reach.sel(net="plain"), reach.sel(net="residual")
-    growth = 10 ** (plain.sel(activation="relu", norm="batch") / (result.sizes["layer"] - 1))
     early = result.probe.sel(step=EARLY * result.step.max(), method="nearest")
     level = "the first block's gradient is within two decades of the last's."
+    learned = ll.claims.above(
+        "After a quarter of the training, the first block has learned more with shortcuts than without.",
+        gap(early - result.probe.isel(step=0)),
+        0,
+    )
+    if branch_of(result):
+        return [*(ll.claims.near(f"In the {net} net, {level}", reach.sel(net=net), 0, 2) for net in KINDS), learned]
+    growth = 10 ** (plain.sel(activation="relu", norm="batch") / (result.sizes["layer"] - 1))
     return [
         ll.claims.below(
             "In a plain sigmoid net, the first block's gradient is over six decades below the last's.",
@@ -124,16 +130,24 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
             gap(logs.sel(activation="relu", norm="none").isel(layer=0)),
             2,
         ),
-        ll.claims.above(
-            "After a quarter of the training, the first block has learned more with shortcuts than without.",
-            gap(early - result.probe.isel(step=0)),
-            0,
-        ),
+        learned,
     ]
 
 
 def plot(result: xr.Dataset, width: float | None = None) -> list[ll.Plate]:
-    config = ll.settings(result)
+    return [(_by_block if branch_of(result) else _by_layer)(result, width), _learning(result, width)]
+
+
+def _by_block(result: xr.Dataset, width: float | None) -> ll.Plate:
+    figure, ax = ll.plot.panels(1, 1, width=width, aspect=0.45, extra=2)
+    gradient = result.gradient.isel(activation=0, norm=0).astype(float)
+    bands(gradient / gradient.isel(layer=-1), ax, yscale="log", xlabel="block", ylabel="gradient / last block's")
+    legend(figure, ax)
+    what = "The norm of the loss's gradient for each branch, counted from the input, over that for the last."
+    return ll.Plate(figure, f"{what} These are untrained {subject(result)}. {over_seeds(result)}")
+
+
+def _by_layer(result: xr.Dataset, width: float | None) -> ll.Plate:
     figure, axes = ll.plot.panels(2, 3, width=width, extra=2)
     cases = [(norm, activation) for norm in ("none", "batch") for activation in ACTIVATION_INITS]
     relative = result.gradient.astype(float) / result.gradient.isel(layer=-1)
@@ -151,6 +165,11 @@ def plot(result: xr.Dataset, width: float | None = None) -> list[ll.Plate]:
         f"without norm, the last layer's is {last[0]:.2g} without shortcuts and {last[1]:.2g} with them. "
         f"{over_seeds(result)}"
     )
+    return ll.Plate(figure, caption)
+
+
+def _learning(result: xr.Dataset, width: float | None) -> ll.Plate:
+    config = ll.settings(result)
     learning, ax = ll.plot.panels(1, 1, width=width, aspect=0.45, extra=2)
     bands(100 * result.probe, ax, xlabel="training step", ylabel="probe's test accuracy, %")
     legend(learning, ax)
@@ -158,7 +177,7 @@ def plot(result: xr.Dataset, width: float | None = None) -> list[ll.Plate]:
         f"What the first block of {config['trained_depth']}-layer {subject(result)} has learned: the accuracy of a "
         f"least-squares classifier on its outputs. {over_seeds(result)}"
     )
-    return [ll.Plate(figure, caption), ll.Plate(learning, probed)]
+    return ll.Plate(learning, probed)
 
 
 if __name__ == "__main__":

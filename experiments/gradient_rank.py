@@ -11,7 +11,7 @@ import xarray as xr
 
 import lossland as ll
 
-from .common import CIFAR, KINDS, gap, loss_direction, main, some, subject
+from .common import CIFAR, KINDS, branch_of, gap, loss_direction, main, some, subject
 from .drawing import bands, dots, legend, log_ticks, over_seeds
 from .li_pair import BATCHES, OVER_BATCHES, PairStudy
 
@@ -35,14 +35,13 @@ PRESETS = {
 }
 
 
-def _whiteness(loss: Any, params: Any, state: Any, batch: Any, key: jax.Array) -> jax.Array:
+def _whiteness(loss: Any, params: Any, state: Any, batch: Any, key: jax.Array, mode: str = "eval") -> jax.Array:
     """The relative effective rank of each example's gradient of its own loss, with all scaled to one length.
 
     As they are, a few long gradients would lower the rank whatever their directions.
     """
 
     # With the statistics fixed, no example's outputs depend on another's input.
-    mode = "frozen" if state is None else "eval"
     outputs, back = jax.vjp(lambda x: loss.net.forward(params, x, state, mode=mode).output, loss.prepare(batch[0]))
     rows = back(loss_direction(outputs, batch[1]))[0].reshape(len(outputs), -1)
     rows /= jnp.maximum(jnp.abs(rows).max(1, keepdims=True), 1e-30)
@@ -50,13 +49,13 @@ def _whiteness(loss: Any, params: Any, state: Any, batch: Any, key: jax.Array) -
 
 
 def _at_start(loss: ll.Objective, batch: Any, key: jax.Array) -> jax.Array:
-    return _whiteness(loss, loss.net.init(key)[0], None, batch, jax.random.fold_in(key, 2))
+    return _whiteness(loss, *loss.net.init(key), batch, jax.random.fold_in(key, 2), "frozen")
 
 
 def run(config: Config) -> xr.Dataset:
     pair, depths = config.pair("train", config.examples), sorted(config.depths)
     # A Gaussian layer would colour even white noise, and so cap the measure at about two thirds.
-    options = {"placement": "preactivation", "init": "orthogonal"}
+    options = {"init": "orthogonal"} | ({} if config.branch else {"placement": "preactivation"})
     losses = {
         (net, depth): config.loss(kind, depth, config.width, scale=scale, **options)
         for net, (kind, scale) in NETS.items()
@@ -119,9 +118,10 @@ def plot(result: xr.Dataset, width: float | None = None) -> list[ll.Plate]:
         dots(result.trained, axes[1], "li_net", xlabel=label, xlim=(0, max(1, np.max(result.trained.values))))
     legend(figure, axes[0])
     ll.plot.letter(axes, ["untrained", "Li et al.'s trained pair"])
+    weights = "an orthogonal first layer" if branch_of(result) else "orthogonal weights"
     caption = (
         f"The relative effective rank of the input gradients of up to {ll.settings(result)['examples']} examples, each "
-        f"scaled to one length; white noise has 1. (a) Untrained {subject(result)}, with orthogonal weights. "
+        f"scaled to one length; white noise has 1. (a) Untrained {subject(result)}, with {weights}. "
         f"{over_seeds(result)}"
     )
     return [ll.Plate(figure, caption + " (b) Two given ResNet-56s on CIFAR-10, a dot for each batch." * has_pair)]

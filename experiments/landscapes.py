@@ -13,9 +13,10 @@ from .common import (
     DIGITS_RECIPE,
     KINDS,
     LI_RECIPE,
-    DeepStudy,
+    BranchStudy,
     expecting_divergence,
     gap,
+    layout,
     main,
     scores,
     square,
@@ -27,7 +28,7 @@ DESIGN = 2
 
 
 @dataclass(frozen=True)
-class Config(DeepStudy):
+class Config(BranchStudy):
     data: str = "digits"
     depths: tuple[int, ...] = (8, 14, 26)
     """Tried at the first width."""
@@ -86,7 +87,9 @@ def run(config: Config) -> xr.Dataset:
             )
 
         def sliced(index: int) -> xr.Dataset:
-            directions = ll.random_directions(jax.random.fold_in(seed, 2 + index), trained.params)
+            directions = ll.random_directions(
+                jax.random.fold_in(seed, 2 + index), trained.params, **layout(trained, config.train)
+            )
             grid = square(config.points)
             return ll.surface(trained.loss, trained.params, config.train, directions, state=trained.state, **grid)
 

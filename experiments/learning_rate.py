@@ -10,14 +10,14 @@ from matplotlib.colors import LogNorm
 
 import lossland as ll
 
-from .common import NETS, DeepStudy, expecting_divergence, gap, loss_and_error, main, subject
+from .common import NETS, BranchStudy, branch_of, expecting_divergence, gap, loss_and_error, main, subject
 from .drawing import bands, legend, log_ticks, over_seeds
 
 DESIGN = 2
 
 
 @dataclass(frozen=True)
-class Config(DeepStudy):
+class Config(BranchStudy):
     data: str = "digits"
     depths: tuple[int, ...] = (8, 20, 32)
     rates: tuple[float, ...] = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
@@ -48,7 +48,8 @@ PRESETS = {
 
 
 def run(config: Config) -> xr.Dataset:
-    losses = {(net, depth): config.loss(net, depth, config.width) for net in NETS for depth in config.depths}
+    nets = config.among(NETS)
+    losses = {(net, depth): config.loss(net, depth, config.width) for net in nets for depth in config.depths}
 
     def study(net: str, depth: int, rate: float, seed: jax.Array) -> dict[str, jax.Array]:
         trained = ll.train(losses[net, depth], config.train, replace(config.recipe, learning_rate=rate), seed)
@@ -59,7 +60,7 @@ def run(config: Config) -> xr.Dataset:
             "steps": ll.measures.steps_to_reach(trained.losses, config.fitted_loss),
         }
 
-    axes: Any = {"net": NETS, "depth": sorted(config.depths), "rate": sorted(config.rates), "seed": config.keys}
+    axes: Any = {"net": nets, "depth": sorted(config.depths), "rate": sorted(config.rates), "seed": config.keys}
     with expecting_divergence():
         return ll.sweep(study, axes, static=["depth", "rate"])
 
@@ -87,7 +88,7 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
     depths = result.depth[runs.largest_rate.sel(net="plain").notnull().all("seed")].values
     depth = depths[-1] if len(depths) else result.depth.values[0]
     runs, found = runs.sel(depth=depth), []
-    for net in list(NETS)[1:]:
+    for net in result.net.values[1:]:
         start = f"At depth {depth}, the {net} net"
         found += [
             ll.claims.above(
@@ -103,10 +104,10 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
 
 def plot(result: xr.Dataset, width: float | None = None) -> list[ll.Plate]:
     target, rates = ll.settings(result)["fitted_loss"], [f"{rate:g}" for rate in result.rate.values]
-    inches, size = ll.plot.figure_width(width), ll.plot.small_text()
-    tables = ll.plot.figure(inches, len(NETS) * (0.42 + 0.17 * result.sizes["depth"]) + 0.7)
-    grids = tables.subplots(len(NETS), sharex=True)
-    for ax, net in zip(grids, NETS, strict=True):
+    nets, inches, size = result.net.values, ll.plot.figure_width(width), ll.plot.small_text()
+    tables = ll.plot.figure(inches, len(nets) * (0.42 + 0.17 * result.sizes["depth"]) + 0.7)
+    grids = tables.subplots(len(nets), sharex=True)
+    for ax, net in zip(grids, nets, strict=True):
         medians = result.loss.sel(net=net).fillna(np.inf).median("seed").values
         image = ax.imshow(medians, norm=LogNorm(1e-3, 3), origin="lower", aspect="auto")
         for (row, column), value in np.ndenumerate(medians):
@@ -118,7 +119,7 @@ def plot(result: xr.Dataset, width: float | None = None) -> list[ll.Plate]:
     grids[-1].set_xlabel("peak learning rate")
     bar: dict[str, Any] = {"extend": "both", "location": "bottom", "shrink": 0.7, "aspect": 35, "pad": 0.03}
     tables.colorbar(image, ax=grids, label="final training loss (median)", **bar)
-    ll.plot.letter(grids, NETS)
+    ll.plot.letter(grids, nets)
 
     figure, axes = ll.plot.panels(1, 3, width=width, least=15, aspect=0.5, extra=2)
     runs = _of_trained_runs(result)
@@ -141,11 +142,12 @@ def plot(result: xr.Dataset, width: float | None = None) -> list[ll.Plate]:
     ll.plot.letter(axes, ["largest rate", "speed", "minima"])
     caption = (
         f"Only runs that end under a loss of {target:g} count. (a) The largest rate of such a run. (b) The fewest "
-        f"steps to that loss. (c) The mean test error at the rates that trained all three nets."
+        f"steps to that loss. (c) The mean test error at the rates that trained every net."
         " Crosses mark where no rate trained some seed. "
         f"{over_seeds(result)}"
     )
-    first = f"Learning rate and depth, for {subject(result)} with batch norm. The residual net has the original block."
+    blocks = "" if branch_of(result) else " with batch norm. The residual net has the original block"
+    first = f"Learning rate and depth, for {subject(result)}{blocks}."
     return [ll.Plate(tables, first), ll.Plate(figure, caption)]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import lossland as ll
 
-from .common import KINDS, DeepStudy, Split
+from .common import KINDS, BranchStudy, Split
 
 LI_MODELS = {"plain": "resnet56_noshort", "residual": "resnet56"}
 LI_PREPROCESSING: dict[str, Any] = {"mean": (125.3, 123.0, 113.9), "std": (63.0, 62.1, 66.7)}
@@ -36,7 +36,7 @@ def li_nets(folder: Path | None, data: Split) -> dict[str, ll.Checkpoint]:
 
 
 @dataclass(frozen=True)
-class PairStudy(DeepStudy):
+class PairStudy(BranchStudy):
     """A study that can also measure Li et al.'s pair."""
 
     li_pair: bool = False

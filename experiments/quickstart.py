@@ -13,11 +13,12 @@ import lossland as ll
 from .common import (
     DIGITS_RECIPE,
     KINDS,
-    DeepStudy,
+    BranchStudy,
     Split,
     check_converged,
     gap,
     generator,
+    layout,
     main,
     scores,
     some,
@@ -32,7 +33,7 @@ STEPS = np.linspace(0, 1, 256)
 
 
 @dataclass(frozen=True)
-class Config(DeepStudy):
+class Config(BranchStudy):
     data: str = "digits"
     depth: int = 26
     width: int = 32
@@ -91,7 +92,7 @@ def run(config: Config) -> xr.Dataset:
         trained = ll.train(loss, config.train, config.recipe, seed)
         final_loss, error = scores(trained, config.train)
         check_converged(final_loss)
-        directions = ll.random_directions(direction_key, trained.params)
+        directions = ll.random_directions(direction_key, trained.params, **layout(trained, config.train))
         result = ll.surface(
             loss, trained.params, config.train, directions, state=trained.state, **square(config.points)
         )

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import lossland as ll
 from lossland.nets import ScalarNet
 
-from .common import OwnDataStudy, gap, main
+from .common import OwnDataStudy, branch_of, gap, main
 from .drawing import COLOURS, bands, legend, maps, over_seeds
 
 MAX_LAG = 15
@@ -40,6 +40,8 @@ class Config(OwnDataStudy):
     theory_depth: int = 10
     theory_nets: int = 1000
     seeds: int = 100
+    branch: str | None = None
+    """Your own branch for each later layer, as FILE.py:NAME. The theory is then left out."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,8 +59,11 @@ PRESETS = {
 def run(config: Config) -> xr.Dataset:
     xs, depths = np.linspace(-2, 2, config.points), np.arange(1, config.residual_depth + 1)
 
+    own = config.branch and ll.nets.Block.around(config.branch)
+    families = list(FAMILIES)[:3] if own else FAMILIES
+
     def measure(net: str, seed: jax.Array) -> dict[str, jax.Array]:
-        model = ScalarNet(config.residual_depth, config.width, **FAMILIES[net])
+        model = ScalarNet(config.residual_depth, config.width, branch=own, **FAMILIES[net])
         params, _ = model.init(seed)
         slopes, units = model.gradients_by_depth(params, xs)[..., 0], ll.nets.activity(model, params, xs)
         pattern = model.forward(params, xs)[1][config.plain_depth - 1, :, :SHOWN_UNITS] > 0
@@ -73,7 +78,7 @@ def run(config: Config) -> xr.Dataset:
         "pattern": ["x", "unit"],
     }
     coords = {"depth": depths, "x": xs, "lag": np.arange(MAX_LAG + 1)}
-    nets = ll.sweep(measure, {"net": FAMILIES, "seed": config.keys}, dims=dims, coords=coords)
+    nets = ll.sweep(measure, {"net": families, "seed": config.keys}, dims=dims, coords=coords)
     white = np.random.default_rng(config.seed).normal(size=(config.seeds, config.points))
     signals = np.array(
         [
@@ -89,16 +94,16 @@ def run(config: Config) -> xr.Dataset:
     # Averaged over the pairs of points that lie half the grid apart.
     far = nets.slope.sel(net=["residual", "scaled residual"]).transpose("net", "depth", ...).values
     far_apart = [[np.diagonal(ll.correlation(s, centred=False), config.points // 2).mean() for s in one] for one in far]
-    return (
-        nets[["lags", "coactive", "dead"]]
-        .assign(
-            pattern=nets.pattern.isel(seed=0, drop=True),
-            trace=xr.DataArray(signals[:, 0], {"signal": [*names, "brown noise", "white noise"], "x": xs}),
-            correlation=(("signal", "x", "x2"), np.array([ll.correlation(s, centred=False) for s in signals])),
-            far_apart=xr.DataArray(far_apart, {"bn_net": ["residual", "scaled residual"], "depth": depths}),
-        )
-        .merge(xr.concat([_against_theory(config, xs, name).expand_dims(solved=[name]) for name in SOLVED], "solved"))
+    result = nets[["lags", "coactive", "dead"]].assign(
+        pattern=nets.pattern.isel(seed=0, drop=True),
+        trace=xr.DataArray(signals[:, 0], {"signal": [*names, "brown noise", "white noise"], "x": xs}),
+        correlation=(("signal", "x", "x2"), np.array([ll.correlation(s, centred=False) for s in signals])),
+        far_apart=xr.DataArray(far_apart, {"bn_net": ["residual", "scaled residual"], "depth": depths}),
     )
+    if own:
+        return result
+    solved = [_against_theory(config, xs, name).expand_dims(solved=[name]) for name in SOLVED]
+    return result.merge(xr.concat(solved, "solved"))
 
 
 def _against_theory(config: Config, xs: np.ndarray, name: str) -> xr.Dataset:
@@ -124,10 +129,8 @@ def _against_theory(config: Config, xs: np.ndarray, name: str) -> xr.Dataset:
 def claims(result: xr.Dataset) -> list[ll.Claim]:
     config, lag_1 = ll.settings(result), result.lags.sel(lag=1)
     plain, deep = lag_1.sel(depth=config["plain_depth"]), lag_1.sel(depth=config["residual_depth"])
-    units = result.sel(depth=config["plain_depth"])
-    misses = np.abs(result.measured - result.theory).max(["a", "b"])
     plain_net, residual_net = (f"{config[f'{kind}_depth']}-layer {kind} net" for kind in ("plain", "residual"))
-    return [
+    found = [
         ll.claims.above(
             "With one hidden layer, the derivative has a lag-1 autocorrelation above 0.9.",
             lag_1.sel(net="plain", depth=1),
@@ -144,6 +147,13 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
             gap(deep, "scaled residual", "residual"),
             0,
         ),
+    ]
+    if branch_of(result):
+        return found
+    units = result.sel(depth=config["plain_depth"])
+    misses = np.abs(result.measured - result.theory).max(["a", "b"])
+    return [
+        *found,
         ll.claims.near(
             "With batch norm, a quarter of a deep plain net's units are active for both of two inputs.",
             units.coactive.sel(net="plain, batch norm"),
@@ -166,6 +176,9 @@ def claims(result: xr.Dataset) -> list[ll.Claim]:
 
 def plot(result: xr.Dataset, width: float | None = None) -> list[ll.Plate]:
     nets = f"Scalar ReLU nets of width {ll.settings(result)['width']} at initialisation."
+    if own := branch_of(result):
+        nets += f" Each layer after the first is a block with the branch {own}."
+        return [draw(result, width, nets) for draw in (_signals, _noises, _lags)]
     return [draw(result, width, nets) for draw in (_signals, _noises, _lags, _units, _theory)]
 
 
@@ -203,8 +216,8 @@ def _lags(result: xr.Dataset, width: float | None, nets: str) -> ll.Plate:
         ax.set(ylim=(-0.25, 1.02), ylabel="autocorrelation")
     legend(figure, axes[0])
     ll.plot.letter(axes, ["plain", "residual", "branches × 0.1"])
-    how = "The plain net is centred, and the residual ones have batch norm."
-    return ll.Plate(figure, f"{nets} The autocorrelation of df/dx. {how} {over_seeds(result)}")
+    how = "" if branch_of(result) else "The plain net is centred, and the residual ones have batch norm. "
+    return ll.Plate(figure, f"{nets} The autocorrelation of df/dx. {how}{over_seeds(result)}")
 
 
 def _units(result: xr.Dataset, width: float | None, nets: str) -> ll.Plate:

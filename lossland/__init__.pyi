@@ -23,6 +23,7 @@ from .gradients.signals import power_spectrum as power_spectrum
 from .gradients.signals import relative_effective_rank as relative_effective_rank
 from .landscape import measures as measures
 from .landscape.directions import direction_table as direction_table
+from .landscape.directions import filter_weights as filter_weights
 from .landscape.directions import random_directions as random_directions
 from .landscape.evaluation import evaluate as evaluate
 from .landscape.planes import Plane as Plane

@@ -7,7 +7,7 @@ from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import tyro
 
@@ -56,6 +56,7 @@ class Shared:
     seed: int | None = None
     data: str | None = None
     target: str | None = None
+    branch: str | None = None
     checkpoints: Path | None = None
     li_data: Path | None = None
 
@@ -93,7 +94,6 @@ def _name_first(arguments: list[str]) -> list[str]:
 
 
 def _configured(experiment: Any, preset: str, flags: list[str]) -> Any:
-    from ..params.trees import Scalar
     from ..studies.settings import names_of
 
     default = experiment.preset(preset)
@@ -107,23 +107,36 @@ def _configured(experiment: Any, preset: str, flags: list[str]) -> Any:
         if name not in names and name.removeprefix("no_") not in names:
             known = " ".join(f"--{one.replace('_', '-')}" for one in names)
             raise LosslandError(f"{experiment.name} takes no {flag}; its settings are {known}")
-    registry = tyro.constructors.ConstructorRegistry()
-
-    @registry.primitive_rule
-    def rates_as_floats(info: Any) -> Any:
-        """In Python they may also be traced."""
-        if info.type != Scalar:
-            return None
-        return tyro.constructors.PrimitiveConstructorSpec(
-            1, "FLOAT", lambda texts: float(texts[0]), lambda value: isinstance(value, int | float), lambda v: [str(v)]
-        )
-
     description = f"{experiment.question} `lossland run --help` has the flags that all studies share."
     program = f"lossland run {experiment.name}"
     with _refusals_unboxed():
         return tyro.cli(
-            type(default), default=default, args=flags, prog=program, description=description, registry=registry
+            type(default), default=default, args=flags, prog=program, description=description, registry=_plain_values()
         )
+
+
+def _plain_values() -> Any:
+    """In Python a rate may also be traced, and an optimiser or a schedule may be optax's."""
+    from ..params.trees import Scalar
+    from ..training.recipes import Recipe
+
+    registry, spec = tyro.constructors.ConstructorRegistry(), tyro.constructors.PrimitiveConstructorSpec
+    named = [Recipe.__annotations__[name] for name in ("optimiser", "schedule")]
+
+    @registry.primitive_rule
+    def rule(info: Any) -> Any:
+        if info.type == Scalar:
+            return spec(1, "FLOAT", lambda texts: float(texts[0]), lambda v: isinstance(v, int | float), _as_texts)
+        if info.type not in named:
+            return None
+        names = get_args(get_args(info.type)[0])
+        return spec(1, f"{{{','.join(names)}}}", lambda texts: texts[0], lambda _: True, _as_texts)
+
+    return registry
+
+
+def _as_texts(value: object) -> list[str]:
+    return [str(value)]
 
 
 @contextmanager
@@ -166,6 +179,8 @@ def _run_all(command: Run, shared: Shared) -> None:
         preset = experiment.preset(command.preset)
         if "data" in given and "data" not in names_of(preset):
             remarks.append(f"{experiment.name} makes its own data, and ran without --data")
+        if "branch" in given and "branch" not in names_of(preset):
+            remarks.append(f"{experiment.name} has no place for a branch, and ran without --branch")
         taken = {name: value for name, value in given.items() if name in names_of(preset)}
         try:
             _run_one(command, experiment, changed(preset, taken, experiment.name))

@@ -1,9 +1,6 @@
 """The flags that say what to measure: a checkpoint and data, or a user's own function."""
 
-import importlib
 import math
-import runpy
-import sys
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import LosslandError, LosslandWarning
+from ..own_code import object_named
 from ..store.files import check_writable
 from .jobs import join_job
 
@@ -45,19 +43,25 @@ class Inputs:
     out: Path
     """The result to write (.nc)."""
     checkpoint: Path | None = None
-    """A lossland checkpoint, or a PyTorch ResNet's state dict."""
+    """A lossland checkpoint, Orbax's folder, or a PyTorch ResNet's state dict."""
     data: str | None = None
     """`digits`, `mnist1d`, an .npz, a CSV or TSV table, folders of images, CIFAR-10's archive, or IDX files."""
     target: str | None = None
     """For a table: the column to predict."""
     function: str | None = None
     """Your own model instead: FILE.py:NAME or MODULE:NAME, which returns (loss, params, data)."""
+    net: str | None = None
+    """For a checkpoint of your own net, or Orbax's: that net, as FILE.py:NAME."""
+    branch: str | None = None
+    """For a checkpoint with your own branch: that branch, as FILE.py:NAME."""
+    item: str | None = None
+    """For Orbax's folder: the path of the parameters in it, if it holds them twice."""
     model: str | None = None
     """For a state dict: resnet56, resnet56_noshort or resnet56_option_a, at any depth."""
     mean: tuple[float, ...] | None = None
-    """For a state dict: each channel's mean, in the units of the data."""
+    """For a state dict or Orbax's folder: each channel's mean, in the units of the data."""
     std: tuple[float, ...] | None = None
-    """For a state dict: each channel's deviation."""
+    """The same: each channel's deviation."""
     split: Literal["train", "test"] = "train"
     examples: int | None = None
     """Use the first N examples."""
@@ -95,7 +99,7 @@ class Inputs:
             raise LosslandError("--coordinator needs --distributed")
         if self.function is None:
             return self._from_checkpoint()
-        for flag in ("checkpoint", "data", "target", "model", "mean", "std", "channels"):
+        for flag in ("checkpoint", "data", "target", "net", "branch", "item", "model", "mean", "std", "channels"):
             if getattr(self, flag) is not None:
                 raise LosslandError(f"--function gives the model and the data, so --{flag} cannot be used with it")
         if self.split != "train":
@@ -107,13 +111,16 @@ class Inputs:
 
         if self.checkpoint is None or self.data is None:
             raise LosslandError("give --checkpoint and --data, or --function")
-        stored = ll.load_checkpoint(self.checkpoint, model=self.model, mean=self.mean, std=self.std)
+        code = {"net": own_net(self.net), "branch": self.branch}
+        stored = ll.load_checkpoint(
+            self.checkpoint, model=self.model, mean=self.mean, std=self.std, item=self.item, **code
+        )
         names: dict[str, Any] = {"features": stored.loss.features, "classes": stored.loss.classes}
         data = ll.load_data(self.data, channels=self.channels, target=self.target, **names)
         if (split := getattr(data, self.split)) is None:
             raise LosslandError(f"{self.data} has no test split")
         if data.classes and not stored.loss.classes:
-            _check_class_order(data.classes, stored.net.outputs)
+            _check_class_order(data.classes, stored.loss.output_shape(split[0])[-1])
         stored.check_data(split, shifted=self.shifted_data)
         if stored.optimiser:
             message = f"{self.checkpoint} is unfinished: step {len(stored.losses)} of {stored.training['steps']}"
@@ -122,7 +129,9 @@ class Inputs:
         return Subject(stored.loss, stored.params, (x, y), stored.state, y if y.ndim == 1 else None, net=stored.net)
 
     def _from_function(self, name: str) -> Subject:
-        returned = _call(name)
+        if not callable(function := object_named(name, "--function")):
+            raise LosslandError(f"--function {name} is no function")
+        returned = function()
         names = [field.name for field in fields(Subject)][:-1]
         if isinstance(returned, tuple | list) and len(returned) in (3, 4):
             returned = dict(zip(names, returned, strict=False))
@@ -139,26 +148,8 @@ class Inputs:
         return subject
 
 
-def _call(name: str) -> Any:
-    """Errors inside the user's own code keep their traceback."""
-    source, _, attribute = name.rpartition(":")
-    if not source:
-        raise LosslandError(f"--function must be FILE.py:NAME or MODULE:NAME; got {name!r}")
-    if source.endswith(".py"):
-        source = str(Path(source).expanduser())
-        if not Path(source).is_file():
-            raise LosslandError(f"{source}: no such file")
-        sys.path.insert(0, str(Path(source).resolve().parent))
-        names = runpy.run_path(source, run_name=Path(source).stem)
-    else:
-        sys.path.insert(0, str(Path.cwd()))
-        try:
-            names = vars(importlib.import_module(source))
-        except ModuleNotFoundError as error:
-            raise LosslandError(f"--function {name}: {error}") from None
-    if not callable(names.get(attribute)):
-        raise LosslandError(f"{source} has no function called {attribute!r}")
-    return names[attribute]()
+def own_net(name: str | None) -> Any:
+    return name and object_named(name, "--net")
 
 
 def _check_class_order(classes: tuple[str, ...], outputs: int) -> None:

@@ -2,24 +2,28 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ..errors import LosslandError
 from ..store.files import check_writable
-from .inputs import some_examples
+from .inputs import own_net, some_examples
 from .process import reuse_freed_memory
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Train:
-    """Train one of lossland's nets. The same command continues an interrupted run."""
+    """Train a net. The same command continues an interrupted run."""
 
-    model: str
+    model: str | None = None
     """resnet20, resnet20_noshort, resnet20_option_a, resmlp32, resmlp32_noshort (any depth), or mlp-128-64."""
     data: str
     """`digits`, `mnist1d`, an .npz, a CSV or TSV table, folders of images, CIFAR-10's archive, or IDX files."""
     out: Path
     """The checkpoint to write (.safetensors)."""
+    branch: str | None = None
+    """Your own branch for the blocks of a resnet or a resmlp, as FILE.py:NAME."""
+    net: str | None = None
+    """Your own net instead of --model, as FILE.py:NAME."""
     target: str | None = None
     """For a table: the column to predict."""
     width: int | None = None
@@ -57,11 +61,31 @@ class Train:
         import lossland as ll
 
         check_writable(self.out, ".safetensors")
+        if (self.model is None) == (self.net is None):
+            raise LosslandError("give either --model or --net")
+        if self.net and (self.branch or self.width or self.outputs):
+            raise LosslandError("--net gives the whole net, so --branch, --width and --outputs cannot be used with it")
         flags = {field.name: getattr(self, field.name) for field in fields(ll.Recipe)}
         flags["clip"] = self.clip or None
         recipe = ll.Recipe(**flags)
         data = ll.load_data(self.data, channels=self.channels, target=self.target)
         splits = {"train": some_examples(data, data.train, self.examples)} | ({"test": data.test} if data.test else {})
+        x, y = splits["train"]
+        net = own_net(self.net) or self._named_net(data, splits)
+        loss = ll.Objective(net, self.loss, features=data.features, classes=data.classes).standardised(x)
+        for split in splits.values():
+            loss.check_targets(split)
+        print(f"{self.model or self.net}: {loss.output_shape(x)[-1]} outputs, {self.loss.replace('_', ' ')}")
+        key = jax.random.key(self.seed)
+        run = ll.train(loss, (x, y), recipe, key, snapshots=self.snapshots, out=self.out, overwrite=self.overwrite)
+        for name, split in splits.items():
+            scores = ll.evaluate(loss, run.params, split, state=run.state)
+            print(f"{name}: " + ", ".join(f"{metric} {value:.4g}" for metric, value in scores.items()))
+        print(f"wrote {self.out}")
+
+    def _named_net(self, data: Any, splits: dict[str, Any]) -> Any:
+        import lossland as ll
+
         x, y = splits["train"]
         classes = max(2, *(int(labels.max()) + 1 for _, labels in splits.values())) if y.ndim == 1 else None
         classes = max(2, len(data.classes)) if data.classes else classes
@@ -72,14 +96,5 @@ class Train:
                 f"whole-number targets up to {classes - 1} may be classes (give --outputs {classes}) or values "
                 "(give --loss squared_error --outputs 1)"
             )
-        net = ll.nets.named(self.model, x.shape[1:], self.outputs or classes or y.shape[1], self.width)
-        loss = ll.Objective(net, self.loss, features=data.features, classes=data.classes).standardised(x)
-        for _, labels in splits.values():
-            loss.check_targets(labels)
-        print(f"{self.model}: {net.outputs} outputs, {self.loss.replace('_', ' ')}")
-        key = jax.random.key(self.seed)
-        run = ll.train(loss, (x, y), recipe, key, snapshots=self.snapshots, out=self.out, overwrite=self.overwrite)
-        for name, split in splits.items():
-            scores = ll.evaluate(loss, run.params, split, state=run.state)
-            print(f"{name}: " + ", ".join(f"{metric} {value:.4g}" for metric, value in scores.items()))
-        print(f"wrote {self.out}")
+        outputs = self.outputs or classes or y.shape[1]
+        return ll.nets.named(str(self.model), x.shape[1:], outputs, self.width, self.branch)

@@ -7,55 +7,85 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from ..engine import programs
 from ..engine.compiling import Traced, compiled_around, is_inside_trace
 from ..engine.placement import mesh_of
 from ..engine.workers import Precision, lanes_of, matmul_precision
 from ..errors import LosslandError, check_counts
+from ..params import trees
+from ..params.trees import PyTree
 
 
 def input_gradients(
-    f: Callable[[Array], Any], xs: ArrayLike, *, batch_size: int = 256, precision: Precision = "highest"
-) -> Array:
+    f: Callable[[Any], Any], xs: PyTree, *, batch_size: int = 256, precision: Precision = "highest"
+) -> Any:
     """df/dx for each example of `xs`, shaped like `xs`. Works under `jit` and `vmap`.
 
-    `f` maps one example (a number, a vector or an image) to a scalar, so no example's gradient can depend
-    on another. Where `f` is not finite, the gradient is NaN. Costs one backward pass an example.
-    """
-    inputs = jnp.asarray(xs)
-    inputs = inputs if jnp.issubdtype(inputs.dtype, jnp.floating) else inputs.astype(float)
-    check_counts(1, batch_size=batch_size)
-    if not inputs.ndim or not len(inputs):
-        raise LosslandError(f"xs must hold one or more examples on its first axis; got shape {inputs.shape}")
+    `f` maps one example to a scalar, so no example's gradient can depend on another. Where `f` is not finite, the
+    gradient is NaN. Costs one backward pass an example.
 
-    def scalar(x: Array) -> Array:
-        value = f(x)
+    `xs` is an array or a list of examples, which are taken as floats. It may also be any other pytree of arrays that
+    share their first axis. Then whole numbers, such as masks and labels, reach `f` as they are, and their gradient is
+    None. Tokens have no gradient: give their embeddings.
+    """
+    check_counts(1, batch_size=batch_size)
+    inputs, structure = _flattened(xs)
+
+    def scalar(example: list[Array]) -> Array:
+        value = f(jax.tree.unflatten(structure, example))
         if jnp.size(value) != 1:
             raise LosslandError(f"f must map one example to a scalar; got shape {jnp.shape(value)}")
         return jnp.reshape(value, ())
 
     with matmul_precision(precision):
-        one = Traced(scalar, jax.ShapeDtypeStruct(inputs.shape[1:], inputs.dtype))
-        starts = range(0, len(inputs), batch_size)
-        if is_inside_trace([inputs, one.constants]):
-            return jnp.concatenate(
-                [_gradients(one, one.constants, inputs[start : start + batch_size]) for start in starts]
-            )
-        mesh = mesh_of(inputs, programs.meshes(one.program))
-        if mesh is not None:
-            # On an Explicit mesh, a gradient can be laid out only like an input that lies there.
-            inputs = jax.device_put(inputs, lanes_of(None, mesh)[0])
-            one = Traced(scalar, inputs[0])
-        batches = [inputs[start : start + batch_size] for start in starts]
-        compiled = {
-            size: compiled_around(one, _gradients, partial(_gradients, one), (one.constants, batch))
-            for size, batch in {len(batch): batch for batch in batches}.items()
-        }
-        return jnp.concatenate([compiled[len(batch)](one.constants, batch) for batch in batches])
+        parts = _in_batches(scalar, inputs, batch_size)
+    return jax.tree.unflatten(structure, jax.tree.map(lambda *pieces: jnp.concatenate(pieces), *parts))
 
 
-def _gradients(f: Traced, constants: list[Array], batch: Array) -> Array:
-    values, gradients = jax.vmap(jax.value_and_grad(partial(f, constants)))(batch)
-    return jnp.where(jnp.expand_dims(jnp.isfinite(values), range(1, batch.ndim)), gradients, jnp.nan)
+def _flattened(xs: PyTree) -> tuple[list[Array], Any]:
+    is_examples = isinstance(xs, list | range) or (type(xs) is tuple and not any(map(_is_batch, jax.tree.leaves(xs))))
+    leaves, structure = jax.tree.flatten(jnp.asarray(xs) if is_examples else xs)
+    arrays = list(map(jnp.asarray, leaves))
+    if jax.tree_util.treedef_is_leaf(structure):
+        arrays = [array if _is_float(array) else array.astype(float) for array in arrays]
+    if len({array.shape[:1] for array in arrays}) != 1 or arrays[0].shape[:1] in ((), (0,)):
+        shapes = ", ".join(str(array.shape) for array in arrays[:6])
+        raise LosslandError(f"xs must hold one or more examples on the first axis of each array; got shape {shapes}")
+    if not any(map(_is_float, arrays)):
+        raise LosslandError("xs holds no floats; convert pixels to floats, and give the embeddings of tokens")
+    return arrays, structure
+
+
+def _is_batch(leaf: Any) -> bool:
+    return trees.is_array(leaf) and leaf.ndim > 0
+
+
+def _is_float(array: Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def _in_batches(scalar: Callable[[list[Array]], Array], inputs: list[Array], size: int) -> list[list[Array | None]]:
+    one = Traced(scalar, [jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for array in inputs])
+    is_traced = is_inside_trace([inputs, one.constants])
+    if not is_traced and (mesh := mesh_of(inputs, programs.meshes(one.program))) is not None:
+        # On an Explicit mesh, a gradient can be laid out only like an input that lies there.
+        inputs = jax.device_put(inputs, lanes_of(None, mesh)[0])
+        one = Traced(scalar, [array[0] for array in inputs])
+    batches = [[array[start : start + size] for array in inputs] for start in range(0, len(inputs[0]), size)]
+    if is_traced:
+        return [_gradients(one, one.constants, batch) for batch in batches]
+    compiled = {
+        count: compiled_around(one, _gradients, partial(_gradients, one), (one.constants, batch))
+        for count, batch in {len(batch[0]): batch for batch in batches}.items()
+    }
+    return [compiled[len(batch[0])](one.constants, batch) for batch in batches]
+
+
+def _gradients(f: Traced, constants: list[Array], batch: list[Array]) -> list[Array | None]:
+    def of_example(example: list[Array]) -> list[Array | None]:
+        value, gradients = jax.value_and_grad(partial(f, constants), allow_int=True)(example)
+        pairs = zip(example, gradients, strict=True)
+        return [jnp.where(jnp.isfinite(value), slope, jnp.nan) if _is_float(x) else None for x, slope in pairs]
+
+    return jax.vmap(of_example)(batch)

@@ -1,5 +1,6 @@
 """Random directions in parameter space."""
 
+import glob
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, get_args
@@ -68,6 +69,20 @@ def read_roles(
         return roles(params, axes, freeze)
     model = Model(loss, params, state_at_origin(state, params))
     return roles(params, axes, freeze, read_uses(program_of(model, data), model.trained))
+
+
+def filter_weights(
+    params: PyTree,
+    *,
+    loss: Loss | None = None,
+    data: Data = None,
+    state: PyTree = None,
+    axes: Axes | None = None,
+    freeze: str | Sequence[str] = (),
+) -> list[str]:
+    """Patterns for just the leaves that `random_directions` would move, to pass as `select`."""
+    found = read_roles(params, loss, data, state, axes, freeze)
+    return [glob.escape(role.leaf.path) for role in found if role.filter_axes is not None]
 
 
 def direction_table(

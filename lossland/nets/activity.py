@@ -10,19 +10,21 @@ from .block import BlockTrace
 from .deep import ConvNet, DeepMLP
 from .layers import ACTIVATIONS
 from .mlp import MLP
+from .protocol import Net
 from .scalar import ScalarNet
 
 
-def activity(
-    net: MLP | DeepMLP | ConvNet | ScalarNet, params: PyTree, x: Tensor, state: PyTree = None
-) -> dict[str, Array]:
+def activity(net: Net, params: PyTree, x: Tensor, state: PyTree = None) -> dict[str, Array]:
     """One value for each hidden activation layer (of the blocks, in a deep net). Works under `jit` and `vmap`.
 
     "mean" and "variance" are of the activations, over examples and units. A unit is "active" where its sum
     is positive, "coactive" where it is so for both of two different examples, and "dead" if it never is.
     Nets with blocks add, for each block, "output_variance" and "branch_to_shortcut", a ratio of norms
     that is infinite in a plain net. Without `state`, normalisation uses the batch's statistics.
+    Of your own branch, those units count that go through its `activate`.
     """
+    if not isinstance(net, MLP | DeepMLP | ConvNet | ScalarNet):
+        raise LosslandError("activity cannot see the units of this net; give its block to a DeepMLP, as a branch")
     if len(x) < 2:
         raise LosslandError("activity needs a batch of two or more examples")
     if isinstance(net, ScalarNet):
@@ -45,7 +47,7 @@ def activity(
 
 
 def _stacked(rows: list[dict[str, Array]]) -> dict[str, Array]:
-    return {name: jnp.stack([row[name] for row in rows]) for name in rows[0]}
+    return {name: jnp.stack([row[name] for row in rows]) for name in (rows[0] if rows else ())}
 
 
 def _units(sums: Array, activation: str) -> dict[str, Array]:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -13,6 +14,7 @@ from ..params.trees import PyTree, Tensor, Whole
 from .block import PLACEMENTS, Block, Layers
 from .layers import ACTIVATIONS, Activation, Mode, init_layer
 from .mlp import as_vectors, check_output_activation
+from .protocol import calibrated, is_statistics, shapes_of
 
 
 class Forward(NamedTuple):
@@ -21,6 +23,14 @@ class Forward(NamedTuple):
     output: Array
     statistics: Layers
     blocks: PyTree
+
+
+class _ByBlock(NamedTuple):
+    """What a pass gives each block, along the first axis. Any may be None."""
+
+    keep: Array | None
+    route: Array | None
+    key: Array | None
 
 
 class BlockNet(ABC):
@@ -43,9 +53,7 @@ class BlockNet(ABC):
     def _inputs(self, x: Tensor) -> Array: ...
 
     @abstractmethod
-    def _body(
-        self, params: PyTree, state: PyTree, z: Array, mode: Mode, keep: Array | None, routes: Array | None
-    ) -> tuple[Array, PyTree, PyTree]: ...
+    def _body(self, params: PyTree, state: PyTree, z: Array, mode: Mode, each: _ByBlock) -> tuple[Array, Any, Any]: ...
 
     def _within(self, depth: Whole) -> tuple[Array, bool | Array]:
         """Which blocks a net of this depth has, and whether there is such a net."""
@@ -57,8 +65,14 @@ class BlockNet(ABC):
         output = self.forward(params, x[None] if single else x, state, depth=depth).output
         return output[0] if single else output
 
+    def apply_in_training(self, params: Layers, x: Tensor, state: Layers, key: Array) -> tuple[Array, Layers]:
+        """Outputs for a batch under its own statistics, and those."""
+        return self.forward(params, x, state, mode="train", key=key)[:2]
+
     def calibrate(self, params: Layers, x: Tensor, *, depth: Whole | None = None) -> Layers:
         """The `state` that holds the statistics of the batch `x` under these parameters."""
+        if self.block.branch is not None:
+            return calibrated(self if depth is None else cast(Any, self).at_depth(depth), params, x)
         return self.forward(params, x, mode="train", depth=depth).statistics
 
     def forward(
@@ -71,17 +85,20 @@ class BlockNet(ABC):
         depth: Whole | None = None,
         keep: Array | None = None,
         routes: Array | None = None,
+        key: Array | None = None,
     ) -> Forward:
         """A batch's outputs, the statistics used, and what happened in each block.
 
         `mode` is "eval" (running statistics), "train" (the batch's) or "frozen" (the batch's, as
-        constants). `keep` (blocks,) and `routes` (blocks, 2) are those of `Block.apply_block`.
+        constants). `keep` (blocks,) and `routes` (blocks, 2) are those of `Block.apply_block`. `key` is for dropout
+        in a branch of your own.
         """
         check_choice("mode", mode, ("eval", "train", "frozen"))
         if state is None:
-            if mode == "eval" and self.block.norm in ("batch", "centre"):
+            shapes = shapes_of(self)[1]
+            parts = jax.tree.leaves(shapes, is_leaf=is_statistics)
+            if parts and (mode == "eval" or not all(map(is_statistics, parts))):
                 raise LosslandError("this net has running statistics: pass the state that init or train gave")
-            shapes = jax.eval_shape(self.init, jax.random.key(0))[1]
             state = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), shapes)
         keep = None if keep is None else jnp.asarray(keep)
         exists: bool | Array = True
@@ -89,9 +106,10 @@ class BlockNet(ABC):
             within, exists = self._within(depth)
             keep = within if keep is None else within & keep
         stem, _, head = PLACEMENTS[self.block.placement]
-        used = {}
+        keys = None if key is None or self.block.branch is None else _key_for_each(key, self.blocks)
+        used, each = {}, _ByBlock(keep, routes, keys)
         z, used["stem"], _ = self.block.apply_steps(stem, params["stem"], state["stem"], self._inputs(x), mode)
-        z, used["blocks"], traces = self._body(params["blocks"], state["blocks"], z, mode, keep, routes)
+        z, used["blocks"], traces = self._body(params["blocks"], state["blocks"], z, mode, each)
         z, used["head"], _ = self.block.apply_steps(head, params["head"], state["head"], z, mode)
         pooled = z.mean((1, 2)) if z.ndim == 4 else z
         output = ACTIVATIONS[self.output_activation](params["head"]["output"](pooled))
@@ -110,6 +128,11 @@ class BlockNet(ABC):
         head[0]["output"] = init_layer(head_key, self.block.init, features, self.outputs, gain=gain)
         params, state = ({"stem": stem[i], "blocks": blocks[i], "head": head[i]} for i in (0, 1))
         return params, state
+
+
+def _key_for_each(key: Array, blocks: int) -> Array:
+    """A block's key does not depend on how many follow it."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(blocks))
 
 
 @dataclass(frozen=True)
@@ -166,15 +189,13 @@ class DeepMLP(BlockNet):
             raise LosslandError(f"depth must be even, from 2 to the {self.depth} of this stack; got {depth}")
         return jnp.arange(self.blocks) < (depth - 2) // 2, exists
 
-    def _body(
-        self, params: PyTree, state: PyTree, z: Array, mode: Mode, keep: Array | None, routes: Array | None
-    ) -> tuple[Array, PyTree, PyTree]:
+    def _body(self, params: PyTree, state: PyTree, z: Array, mode: Mode, each: _ByBlock) -> tuple[Array, Any, Any]:
         def step(z: Array, block: PyTree) -> tuple[Array, PyTree]:
-            params, state, keep, route = block
-            trace, used = self.block.apply_block(params, state, z, mode, keep=keep, route=route)
+            params, state, own = block
+            trace, used = self.block.apply_block(params, state, z, mode, **own._asdict())
             return trace.output, (used, trace)
 
-        z, (used, traces) = jax.lax.scan(step, z, (params, state, keep, routes))
+        z, (used, traces) = jax.lax.scan(step, z, (params, state, each))
         return z, used, traces
 
 
@@ -233,20 +254,11 @@ class ConvNet(BlockNet):
             raise LosslandError(f"the net takes images of shape (N, height, width, {self.channels}); got {x.shape}")
         return jnp.asarray(x)
 
-    def _body(
-        self, params: PyTree, state: PyTree, z: Array, mode: Mode, keep: Array | None, routes: Array | None
-    ) -> tuple[Array, PyTree, PyTree]:
+    def _body(self, params: PyTree, state: PyTree, z: Array, mode: Mode, each: _ByBlock) -> tuple[Array, Any, Any]:
         statistics, traces = [], []
         for index, stride in enumerate(self.strides):
-            trace, used = self.block.apply_block(
-                params[index],
-                state[index],
-                z,
-                mode,
-                stride=stride,
-                keep=None if keep is None else keep[index],
-                route=None if routes is None else routes[index],
-            )
+            own = jax.tree.map(itemgetter(index), each)
+            trace, used = self.block.apply_block(params[index], state[index], z, mode, stride=stride, **own._asdict())
             z = trace.output
             statistics.append(used)
             traces.append(trace)

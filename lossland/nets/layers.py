@@ -121,6 +121,7 @@ def init_layer(
 
 
 def init_norm(norm: Norm, width: int) -> tuple[Affine | None, Statistics | None]:
+    """The parameters and the state of a normalisation, for `normalise`."""
     affine = None if norm == "none" else Affine(jnp.ones(width), jnp.zeros(width))
     return affine, Statistics(jnp.zeros(width), jnp.ones(width)) if norm in ("centre", "batch") else None
 

@@ -1,6 +1,7 @@
 """The scalar nets of Balduzzi et al. 2017, whose derivative shatters with depth."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array
 
 from ..errors import LosslandError, check_choice, check_counts
 from ..params.trees import PyTree, Scalar, Tensor, Whole
+from .block import Block
 from .layers import ACTIVATIONS, Conv, Dense, Norm, init_layer, normalise
 
 
@@ -18,6 +20,8 @@ class ScalarNet:
     The first layer's weights and biases are N(0, 1), and it is not normalised. Each later layer is
     `W relu(norm(z))` with W ~ N(0, 2/width), or `z + scale * W relu(norm(z))` if `residual`.
     `looks_linear` uses CReLU with weights (W, -W), W orthogonal.
+
+    With `branch`, as in `Block`, that takes the place of `W relu(norm(z))`, and `norm` is that of the readout alone.
 
     Inputs come as a whole grid, because the statistics are taken over it. They are constants under
     differentiation, so no point's derivative depends on another point.
@@ -30,6 +34,7 @@ class ScalarNet:
     scale: Scalar = 1.0
     looks_linear: bool = False
     outputs: int = 1
+    branch: Any = None
 
     def __post_init__(self) -> None:
         check_counts(1, depth=self.depth, width=self.width, outputs=self.outputs)
@@ -37,6 +42,12 @@ class ScalarNet:
         if self.looks_linear and self.norm == "batch":
             # All units of a linear scalar net carry one signal, and rescaling them blows up rounding errors.
             raise LosslandError('a looks-linear ScalarNet is unstable under batch norm; use "centre" or "none"')
+
+    @property
+    def _block(self) -> Block:
+        shortcut = "identity" if self.residual else "none"
+        block = self.branch if isinstance(self.branch, Block) else Block(placement="preactivation", branch=self.branch)
+        return replace(block, shortcut=shortcut, scale=self.scale)  # type: ignore[arg-type]
 
     def init(self, key: Array) -> tuple[dict[str, PyTree], None]:
         """Parameters, and no state. A shallower net from the same key has the same first layers."""
@@ -47,9 +58,12 @@ class ScalarNet:
                 return init_layer(key, "looks_linear", 2 * self.width, fan_out, bias=False)
             return init_layer(key, "he", self.width, fan_out, bias=False)
 
+        def later(index: Array) -> PyTree:
+            key = jax.random.fold_in(layers_key, index)
+            return layer(key, self.width) if self.branch is None else self._block.init_block(key, *[self.width] * 2)
+
         stem = Dense(jax.random.normal(weight_key, (1, self.width)), jax.random.normal(bias_key, (self.width,)))
-        indices = jnp.arange(self.depth - 1)
-        layers = jax.lax.map(lambda index: layer(jax.random.fold_in(layers_key, index), self.width), indices)
+        layers = jax.lax.map(later, jnp.arange(self.depth - 1))
         return {"stem": stem, "layers": layers, "head": layer(head_key, self.outputs)}, None
 
     def forward(self, params: dict[str, PyTree], xs: Tensor) -> tuple[Array, Array]:
@@ -59,9 +73,12 @@ class ScalarNet:
         """
         activate = ACTIVATIONS["crelu" if self.looks_linear else "relu"]
 
-        def step(carry: tuple[Array, Array], layer: Dense) -> tuple[PyTree, PyTree]:
+        def step(carry: tuple[Array, Array], layer: PyTree) -> tuple[PyTree, PyTree]:
             z, hidden = carry
-            z = z + self.scale * layer(hidden) if self.residual else layer(hidden)
+            if self.branch is None:
+                z = z + self.scale * layer(hidden) if self.residual else layer(hidden)
+            else:
+                z = self._block.apply_block(layer[0], layer[1], z, "frozen")[0].output
             sums, _ = normalise(self.norm, None, None, z, "frozen")
             hidden = activate(sums)
             return (z, hidden), (params["head"](hidden), sums)

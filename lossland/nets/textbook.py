@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..errors import LosslandError
+from ..params import trees
 from .block import PLACEMENTS
-from .catalogue import Net
-from .deep import DeepMLP
+from .deep import ConvNet, DeepMLP
 from .layers import Activation, Affine, Conv, Dense
 from .mlp import MLP
+from .protocol import Net, shapes_of
 from .scalar import ScalarNet
 
 
@@ -56,9 +57,9 @@ class Summary:
         return "\n".join("  ".join(map("{:{}{}}".format, row, "<<<>>", widths)) for row in rows)
 
 
-def summary(net: Net | ScalarNet) -> Summary:
-    """The layers, shapes and counts of any of our nets. No weights are drawn."""
-    params = jax.eval_shape(net.init, jax.random.key(0))[0]
+def summary(net: Net) -> Summary:
+    """The layers, shapes and counts of a net. A net or a branch of your own has a row for each array."""
+    params = shapes_of(net)[0]
 
     def unstacked(stack: Any, count: int) -> list[Any]:
         return [jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), stack)] * count
@@ -68,6 +69,8 @@ def summary(net: Net | ScalarNet) -> Summary:
     elif isinstance(net, ScalarNet):
         hidden = [params["stem"], *unstacked(params["layers"], net.depth - 1), params["head"]]
         layers = [(f"layer {index}", layer) for index, layer in enumerate(hidden, start=1)]
+    elif not isinstance(net, DeepMLP | ConvNet):
+        layers = [(leaf.path, leaf.value) for leaf in trees.leaves(params)]
     else:
         stem, block, head = PLACEMENTS[net.block.placement]
         blocks = unstacked(params["blocks"], net.blocks) if isinstance(net, DeepMLP) else params["blocks"]
@@ -84,13 +87,17 @@ def _in_order(prefix: str, steps: str, layers: dict[str, Any]) -> list[tuple[str
         for position, step in enumerate(steps)
         if step in "WN"
     ]
-    rows = [(f"{prefix} {name}", layers.get(name)) for name in [*names, "gain"]]
+    rows = [(f"{prefix} {leaf.path}", leaf.value) for leaf in trees.leaves(layers.get("branch"))]
+    rows += [(f"{prefix} {name}", layers.get(name)) for name in [*names, "gain"]]
     return rows + (_in_order(f"{prefix} projection", "WN", layers["projection"]) if "projection" in layers else [])
 
 
 def _row(name: str, layer: Any) -> LayerRow:
-    kind = {Dense: "dense", Conv: "convolution", Affine: "normalisation"}.get(type(layer), "scalar")
+    kind = {Dense: "dense", Conv: "convolution", Affine: "normalisation"}.get(type(layer))
     weight, *bias = jax.tree.leaves(layer)
+    if kind is None and name.endswith("bias"):
+        return LayerRow(name, "array", weight.shape, 0, weight.size)
+    kind = kind or ("array" if weight.shape else "scalar")
     return LayerRow(name, kind, weight.shape, math.prod(weight.shape), sum(b.size for b in bias))
 
 

@@ -224,7 +224,17 @@ def digest(tree: PyTree) -> str:
 
 def is_key(value: Any) -> bool:
     """Whether a value is a typed JAX random key, which NumPy cannot hold."""
-    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return isinstance(value, jax.Array | jax.ShapeDtypeStruct) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def from_numbers(arrays: Sequence[Tensor], like: PyTree) -> PyTree:
+    """The tree that `numbers` gave these arrays for."""
+    shapes, structure = jax.tree.flatten(like)
+
+    def restored(array: Tensor, shape: Any) -> Tensor:
+        return jax.random.wrap_key_data(jnp.asarray(array)) if is_key(shape) and not is_key(array) else array
+
+    return jax.tree.unflatten(structure, [restored(*pair) for pair in zip(arrays, shapes, strict=True)])
 
 
 def numbers(tree: PyTree) -> Iterator[np.ndarray]:

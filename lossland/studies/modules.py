@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
 from ..errors import FilePath, LosslandError
+from ..own_code import module_from
 
 # `lossland list` needs neither, and they are slow to import.
 if TYPE_CHECKING:
@@ -81,16 +81,7 @@ class Experiment:
 
 
 def _from_file(file: Path) -> ModuleType:
-    """Errors inside the user's own code keep their traceback."""
-    if not file.is_file():
-        raise LosslandError(f"{file}: no such file")
-    module = ModuleType(f"lossland_study_{file.stem}")
-    module.__file__ = str(file.resolve())
-    # Dataclasses and the flags' help look a module up by its name.
-    sys.modules[module.__name__] = module
-    if (folder := str(file.resolve().parent)) not in sys.path:
-        sys.path.insert(0, folder)
-    exec(compile(file.read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
+    module = module_from(file)
     if not dataclasses.is_dataclass(getattr(module, "Config", None)) or not callable(getattr(module, "run", None)):
         raise LosslandError(f"{file} must define a dataclass Config and a function run(config)")
     return module

@@ -15,11 +15,13 @@ from ..data.downloads import fetched
 from ..data.sets import Data, load_data
 from ..errors import LosslandError, MissingData, check_counts
 from ..store import cache
+from ..training.recipes import Recipe
 
 Config = TypeVar("Config")
 _NAMES = {"digits": "8x8 digits", "mnist1d": "MNIST-1D", "cifar10": "CIFAR-10"}
 # One example in this many is held out, where a file has no test split.
 _HELD_OUT = 5
+_PATHS = ("data", "checkpoints", "li_data", "branch")
 
 
 @dataclass(frozen=True)
@@ -147,10 +149,14 @@ def changed(config: Config, settings: Mapping[str, Any], owner: str) -> Config:
 
 def recorded(config: Any) -> dict[str, Any]:
     """For a result. A folder says where one user keeps a file, which a shared result should not."""
-    settings = dataclasses.asdict(config)
-    return {
-        name: Path(value).name
-        if isinstance(value, Path) or (name in ("data", "checkpoints", "li_data") and isinstance(value, str))
-        else value
-        for name, value in settings.items()
-    }
+
+    def plain(name: str, value: Any) -> Any:
+        if isinstance(value, Recipe):
+            return value.description
+        if isinstance(value, Path) or (name in _PATHS and isinstance(value, str)):
+            return Path(value).name
+        if name == "branch" and value is not None:
+            return getattr(value, "__name__", type(value).__name__)
+        return dataclasses.asdict(value) if dataclasses.is_dataclass(value) else value  # type: ignore[arg-type]
+
+    return {field.name: plain(field.name, getattr(config, field.name)) for field in dataclasses.fields(config)}

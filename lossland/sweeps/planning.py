@@ -5,6 +5,7 @@ import itertools
 import math
 import pickle
 import random
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -108,7 +109,8 @@ def _trace(group: Group) -> Traced:
         found = _named(group.function(**given | traced))
         for name, value in found.items():
             check_integers(value, name)
-        return {name: jnp.asarray(value) for name, value in found.items()}
+        # JAX would sort a plain dict.
+        return OrderedDict((name, jnp.asarray(value)) for name, value in found.items())
 
     # As Python numbers, so that they promote as the loop's do.
     firsts = group.columns(np.arange(1))

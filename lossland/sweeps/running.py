@@ -112,7 +112,7 @@ def _compiled(group: Group, one: Traced, chunk: int | None, workers: Workers) ->
     def many(constants: list[jax.Array], settings: dict[str, jax.Array]) -> dict[str, jax.Array]:
         if size == 1:
             outputs = one(constants, {name: column[0] for name, column in settings.items()})
-            return {name: value[None] for name, value in outputs.items()}
+            return jax.tree.map(lambda value: value[None], outputs)
         return jax.vmap(partial(one, constants))(settings)
 
     def settings_from(start: int, lane: Lane) -> dict[str, jax.Array]:

@@ -1,7 +1,7 @@
 """How a net is trained: optimiser, schedule and augmentation."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,11 @@ Optimiser = Literal["sgd", "adam"]
 Schedule = Literal["cosine", "step", "constant"]
 # Li et al. divide the rate by 10 at epochs 150, 225 and 275 of 300.
 _STEP_DROPS = (150 / 300, 225 / 300, 275 / 300)
+# What an optimiser or a schedule of optax's decides by itself.
+_REPLACED_BY = {
+    "optimiser": ("learning_rate", "momentum", "weight_decay", "schedule", "warmup", "clip"),
+    "schedule": ("learning_rate", "warmup"),
+}
 
 
 @dataclass(frozen=True)
@@ -23,15 +28,18 @@ class Recipe:
 
     `warmup` is the share of steps over which the rate rises from zero. `augment` pads each image by an
     eighth of its side, crops at random and flips half. The rate and the decay may be traced.
+
+    `optimiser` may be any of optax's. It is then the whole update, so nothing is clipped, decayed or scheduled for it.
+    `schedule` may be any function from the step to the learning rate itself, as optax's are.
     """
 
     steps: int = 1500
     batch_size: int = 128
     learning_rate: Scalar = 0.1
-    optimiser: Optimiser = "sgd"
+    optimiser: Optimiser | optax.GradientTransformation = "sgd"
     momentum: float = 0.9
     weight_decay: Scalar = 5e-4
-    schedule: Schedule = "cosine"
+    schedule: Schedule | optax.Schedule = "cosine"
     warmup: float = 0.0
     clip: float | None = 1.0
     augment: bool = False
@@ -45,13 +53,46 @@ class Recipe:
             raise LosslandError(f"steps must be under 2**31; got {self.steps}")
         rates = {name: getattr(self, name) for name in ("learning_rate", "weight_decay", "momentum", "warmup")}
         check_at_least(0, **{name: rate for name, rate in rates.items() if isinstance(rate, int | float)})
-        check_choice("optimiser", self.optimiser, get_args(Optimiser))
-        check_choice("schedule", self.schedule, get_args(Schedule))
+        if callable(self.learning_rate):
+            raise LosslandError("learning_rate must be a number; give an optax schedule as schedule=")
+        if callable(self.optimiser):
+            raise LosslandError("optimiser must be made already, as in optax.adamw(1e-3); got a function")
+        if not hasattr(self.optimiser, "update"):
+            check_choice("optimiser", self.optimiser, get_args(Optimiser))
+        if not callable(self.schedule):
+            check_choice("schedule", self.schedule, get_args(Schedule))
+        self._check_nothing_is_ignored()
         if self.clip is not None and not self.clip > 0:
             raise LosslandError(f"clip must be positive, or None; got {self.clip}")
 
+    def _check_nothing_is_ignored(self) -> None:
+        # Saying that there is none of something agrees with what happens.
+        harmless: dict[str, Any] = {"weight_decay": 0, "schedule": "constant", "clip": None}
+        for own in [name for name in _REPLACED_BY if not isinstance(getattr(self, name), str)]:
+            for name in _REPLACED_BY[own]:
+                value, default = getattr(self, name), getattr(Recipe, name)
+                if isinstance(value, jax.core.Tracer) or value not in (default, harmless.get(name, default)):
+                    raise LosslandError(f"your own {own} takes the place of {name}; set that inside it")
+
+    @property
+    def has_own_code(self) -> bool:
+        return not all(isinstance(getattr(self, name), str) for name in _REPLACED_BY)
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """The settings that count, with no code."""
+        found = {field.name: getattr(self, field.name) for field in fields(self)}
+        for own, replaced in _REPLACED_BY.items():
+            if not isinstance(found.get(own, ""), str):
+                found = {name: value for name, value in found.items() if name not in replaced} | {own: "own"}
+        return found
+
     def rate(self, step: Whole) -> Array:
         """The learning rate at a step."""
+        if not isinstance(self.optimiser, str):
+            raise LosslandError("this recipe's rate is inside its optax optimiser")
+        if callable(self.schedule):
+            return jnp.asarray(self.schedule(step))
         done = jnp.asarray(step) / self.steps
         shapes = {
             "cosine": (1 + jnp.cos(jnp.pi * done)) / 2,
@@ -62,6 +103,8 @@ class Recipe:
         return self.learning_rate * shapes[self.schedule] * rising
 
     def transformation(self) -> optax.GradientTransformation:
+        if not isinstance(self.optimiser, str):
+            return self.optimiser
         return optax.chain(
             optax.identity() if self.clip is None else optax.clip_by_global_norm(self.clip),
             optax.add_decayed_weights(self.weight_decay),

@@ -1,22 +1,26 @@
 """One step of training, and many of them in a compiled call."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
+from ..engine import programs
+from ..engine.batches import BatchShapes
+from ..engine.compiling import MAX_PROGRAMS, Traced
 from ..engine.feed import Block
 from ..engine.loops import fold
-from ..nets import MLP
+from ..nets.protocol import carried_on, initialised
+from ..params import trees
 from ..params.trees import PyTree, Whole
 from .objective import Objective
 from .recipes import Recipe, crop_and_flip
 
-STATISTICS_MOMENTUM = 0.9
 # By default XLA's CPU backend gives convolutions to YNNPACK, which in jaxlib 0.10 runs most of them on one core.
 _EIGEN_CONVOLUTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
 
@@ -30,7 +34,7 @@ class Trainee(NamedTuple):
 
 
 def start(loss: Objective, recipe: Recipe, key: Array) -> Trainee:
-    params, state = loss.net.init(key)
+    params, state = initialised(loss.net, key)
     return Trainee(params, state, recipe.transformation().init(params))
 
 
@@ -38,51 +42,73 @@ def step(
     loss: Objective, recipe: Recipe, trainee: Trainee, batch: Sequence[Array], key: Array, number: Whole
 ) -> tuple[Trainee, Array]:
     """The trainee after this batch, and its loss on the batch before."""
-    x, y = batch
-    x = loss.prepare(crop_and_flip(jax.random.fold_in(key, number), x) if recipe.augment else x)
-
-    def mean_loss(params: PyTree) -> tuple[Array, PyTree]:
-        if isinstance(loss.net, MLP):
-            outputs, statistics = loss.net.apply(params, x), None
-        else:
-            outputs, statistics, _ = loss.net.forward(params, x, trainee.state, mode="train")
-        return loss.score(outputs, y)["loss"].mean(), statistics
-
-    (value, statistics), gradient = jax.value_and_grad(mean_loss, has_aux=True)(trainee.params)
-    updates, optimiser = recipe.transformation().update(gradient, trainee.optimiser, trainee.params)
-    # The first batch replaces the placeholder statistics, which a short run would never forget.
-    share = jnp.maximum(1 - STATISTICS_MOMENTUM, 1 / (number + 1))
-    state = jax.tree.map(lambda old, new: old + share * (new - old), trainee.state, statistics)
-    return Trainee(optax.apply_updates(trainee.params, updates), state, optimiser), value
-
-
-compiled_start = jax.jit(start, static_argnums=(0, 1))
-compiled_step = jax.jit(step, static_argnums=(0, 1))
+    key = jax.random.fold_in(key, number)
+    batch = [crop_and_flip(key, batch[0]), *batch[1:]] if recipe.augment else batch
+    # Augmentation splits the key in two, which takes the numbers 0 and 1.
+    mean_loss = partial(loss.in_training, batch=batch, state=trainee.state, key=jax.random.fold_in(key, 2))
+    (value, state), gradient = jax.value_and_grad(mean_loss, has_aux=True)(trainee.params)
+    updates, optimiser = optax.with_extra_args_support(recipe.transformation()).update(
+        gradient,
+        trainee.optimiser,
+        trainee.params,
+        # For line searches and Polyak's step.
+        value=value,
+        grad=gradient,
+        value_fn=lambda params: mean_loss(params)[0],
+    )
+    params = optax.apply_updates(trainee.params, updates)
+    return Trainee(params, carried_on(trainee.state, state, number), optimiser), value
 
 
-def steps(
-    loss: Objective, recipe: Recipe, trainee: Trainee, block: Block, key: Array, first: Whole
-) -> tuple[Trainee, Array]:
-    """A step for each of the block's batches, numbered from `first`, and their losses."""
+class TracedRun:
+    """A run's start and its step. A user's code is traced at every call, so equal runs are known by their programs."""
 
-    def one(index: Whole, carry: tuple[Trainee, Array]) -> tuple[Trainee, Array]:
-        trainee, losses = carry
-        trainee, value = compiled_step(loss, recipe, trainee, block.batch(index), key, first + index)
-        return trainee, losses.at[index].set(value.astype(losses.dtype))
+    def __init__(self, loss: Objective, recipe: Recipe, key: Array, batch: BatchShapes) -> None:
+        self.start = Traced(partial(start, loss, recipe), key)
+        self.step = Traced(partial(step, loss, recipe), self.start.outputs, list(batch), key, np.int32(0))
 
-    return fold(one, (trainee, jnp.zeros(block.capacity, jnp.float32)), block.filled, block.capacity)
+    @cached_property
+    def _identity(self) -> Hashable:
+        if self.step.identity.key is None:
+            return object()
+        return self.step.identity.key, trees.digest(self.step.constants), jax.tree.structure(self.step.outputs)
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TracedRun) and self._identity == other._identity
+
+    @property
+    def digests(self) -> list[str] | None:
+        """None if the run calls Python back, which no hash shows."""
+        parts = self.start, self.step
+        return None if any(programs.calls_back(one.program) for one in parts) else [one.digest for one in parts]
+
+    def steps(self, trainee: Trainee, block: Block, key: Array, first: Whole) -> tuple[Trainee, Array]:
+        """A step for each of the block's batches, numbered from `first`, and their losses."""
+        structure = jax.tree.structure(self.step.outputs)
+
+        def one(index: Whole, carry: tuple[Trainee, Array]) -> tuple[Trainee, Array]:
+            trainee, losses = carry
+            arguments = jax.tree.leaves([trainee, block.batch(index), key, jnp.asarray(first + index, jnp.int32)])
+            trainee, value = jax.tree.unflatten(structure, self.step.flat(self.step.constants, arguments))
+            return trainee, losses.at[index].set(value.astype(losses.dtype))
+
+        return fold(one, (trainee, jnp.zeros(block.capacity, jnp.float32)), block.filled, block.capacity)
+
+
+@lru_cache(MAX_PROGRAMS)
+def compiled_steps(run: TracedRun, platform: str) -> Callable[..., tuple[Trainee, Array]]:
+    takes_eigen = platform == "cpu" and programs.convolves(run.step.program) and _knows_eigen_option()
+    return jax.jit(partial(TracedRun.steps, run), compiler_options=_EIGEN_CONVOLUTIONS if takes_eigen else {})
 
 
 @cache
-def compiled_steps(convolves_on_cpu: bool) -> Callable[..., tuple[Trainee, Array]]:
-    options = _EIGEN_CONVOLUTIONS if convolves_on_cpu and _is_known(_EIGEN_CONVOLUTIONS) else {}
-    return jax.jit(steps, static_argnums=(0, 1), compiler_options=options)
-
-
-def _is_known(options: dict[str, str]) -> bool:
+def _knows_eigen_option() -> bool:
     """XLA may drop an experimental option in any release."""
     try:
-        jax.jit(jnp.negative, compiler_options=options).lower(0.0).compile()
+        jax.jit(jnp.negative, compiler_options=_EIGEN_CONVOLUTIONS).lower(0.0).compile()
     except jax.errors.JaxRuntimeError:
         return False
     return True

@@ -182,3 +182,39 @@ def test_variance_doubles_each_block_and_with_batch_norm_grows_linearly(norm, va
     found = ll.nets.activity(net, net.init(key)[0], rng.normal(size=(128, 512)) / 2**0.5)
     np.testing.assert_allclose(found["output_variance"], variance, rtol=0.2)
     assert found["branch_to_shortcut"][0] == pytest.approx(1, abs=0.1) and found["active"].shape == (8,)
+
+
+def test_input_gradients_of_a_pytree_leave_whole_numbers_alone(rng):
+    xs = {"pair": tuple(rng.normal(size=(2, 5, 3)).astype("f")), "label": np.arange(5) % 3}
+
+    def f(x):
+        return (x["pair"][0] * x["pair"][1] ** 2)[x["label"]]
+
+    (first, second), chosen = xs["pair"], np.eye(3)[xs["label"]]
+    for found in (ll.input_gradients(f, xs, batch_size=2), jax.jit(lambda xs: ll.input_gradients(f, xs))(xs)):
+        assert found["label"] is None
+        np.testing.assert_allclose(found["pair"], [chosen * second**2, 2 * chosen * first * second], rtol=1e-5)
+    np.testing.assert_allclose(ll.input_gradients(lambda x: x**2, [1, 2]), [2, 4])
+    with pytest.raises(ll.LosslandError, match="give the embeddings of tokens"):
+        ll.input_gradients(f, {"label": xs["label"]})
+
+
+def test_gradients_at_a_transformers_embeddings_agree_with_differences_and_are_causal(x64, key, rng):
+    net = ll.nets.Transformer(5, 4, 2, 8, 2)
+    params, tokens = net.init(key)[0], rng.integers(5, size=(3, 4))
+    embedded, step = net.embed(params, tokens), rng.normal(size=(3, 4, 8))
+    found, _ = ll.input_gradients(lambda x: net.logits(params, x[0])[2, x[1][3]], (embedded, tokens))
+    ends = [net.logits(params, embedded + h * step)[np.arange(3), 2, tokens[:, 3]] for h in (1e-6, -1e-6)]
+    np.testing.assert_allclose(np.sum(found * step, (1, 2)), (ends[0] - ends[1]) / 2e-6, rtol=1e-5)
+    assert found[:, :3].all() and not found[:, 3].any()
+
+
+@pytest.mark.parametrize("pattern", ["layer{}", "Dense_{}", "h.{}.attn", "{}"])
+def test_layer_2_comes_before_layer_10_everywhere(pattern):
+    names = [pattern.format(index) for index in range(12)]
+
+    def norms(scale):
+        return ll.gradient_norms({name: {"w": scale * jnp.full((1, 1), index)} for index, name in enumerate(names)})
+
+    for found in (norms(1.0), jax.jit(norms)(1.0), jax.vmap(norms)(jnp.ones(1)), ll.sweep(norms, {"scale": [1.0]})):
+        assert list(found) == names and np.ravel([found[name] for name in names]).tolist() == list(range(12))

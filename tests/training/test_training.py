@@ -1,4 +1,5 @@
 import dataclasses
+from functools import partial
 
 import jax
 import numpy as np
@@ -131,15 +132,15 @@ def test_a_name_that_could_not_be_loaded_again_is_refused(points, key, tmp_path)
 def test_interrupted_training_resumes_to_the_same_weights(key, tmp_path, monkeypatch, schedule):
     data, out = ll.load_data("digits").train, tmp_path / "c.safetensors"
     arguments = (ll.Objective(DeepMLP(64, 10, 4, 8)), data, ll.Recipe(steps=20, optimiser="adam", augment=True), key)
-    unbroken, real_steps, firsts = ll.train(*arguments, snapshots=5), steps.compiled_steps(False), []
+    unbroken, compiled, firsts = ll.train(*arguments, snapshots=5), steps.compiled_steps, []
 
-    def interrupted_once(*given):
+    def interrupted_once(real_steps, *given):
         firsts.append(int(given[-1]))
         if len(firsts) == 5:
             raise KeyboardInterrupt
         return real_steps(*given)
 
-    monkeypatch.setattr(steps, "compiled_steps", lambda _: interrupted_once)
+    monkeypatch.setattr(steps, "compiled_steps", lambda *run: partial(interrupted_once, compiled(*run)))
     with pytest.raises(KeyboardInterrupt):
         ll.train(*arguments, snapshots=5, out=out)
     resumed = ll.train(*arguments, snapshots=5, out=out)
