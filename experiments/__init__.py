@@ -22,4 +22,6 @@ QUESTIONS = {
     "trajectory": "Which plane shows where training went?",
     "sharpness": "Are the minima of large batches sharper?",
     "transformer": "Where should a transformer's shortcuts and norms go?",
+    "edge_of_stability": "Does sharpness rise to the limit that the learning rate sets?",
+    "connectivity": "Are two minima one basin?",
 }

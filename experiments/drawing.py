@@ -18,8 +18,10 @@ COLOURS = {
     "looks-linear": ll.plot.COLOURS[3],
 }
 DASHES = dict(zip(COLOURS, ll.plot.DASHES, strict=False))
-for _style in (COLOURS, DASHES):
-    _style |= {"no shortcuts": _style["plain"], "post-LN": _style["residual"], "pre-LN": _style["pre-activation"]}
+# Transformers look like the nets whose blocks theirs resemble.
+_ALIKE = {"no shortcuts": "plain", "post-LN": "residual", "pre-LN": "pre-activation"}
+COLOURS |= {name: COLOURS[like] for name, like in _ALIKE.items()}
+DASHES |= {name: DASHES[like] for name, like in _ALIKE.items()}
 # A legend's entry is about this many characters longer than its label, and an inch holds this many.
 _HANDLE, _CHARACTERS_AN_INCH = 7, 130
 

@@ -13,7 +13,7 @@ import lossland as ll
 from lossland.nets import Transformer
 
 from .common import OwnDataStudy, Split, expecting_divergence, gap, generator, layout, main, square
-from .drawing import COLOURS, bands, legend, log_ticks, maps, over_seeds
+from .drawing import COLOURS, DASHES, bands, legend, log_ticks, maps, over_seeds
 
 LAYOUTS: dict[str, Any] = {"no shortcuts": "no_shortcuts", "post-LN": "post_ln", "pre-LN": "pre_ln"}
 WARMUPS = ("without", "with")
@@ -212,10 +212,13 @@ def _overview(result: xr.Dataset, width: float | None, nets: str) -> ll.Plate:
     bands(deepest.gradient, by_layer, yscale="log", ylabel="gradient norm")
     bands(_last_layer(result), by_depth, yscale="log", ylabel="gradient norm")
     log_ticks(by_depth, result.depth)
+    for ax in (by_layer, by_depth):
+        low, high = np.log10(ax.get_ylim())
+        ax.set_ylim(10 ** np.floor(low), 10 ** np.ceil(high))
     bands(deepest.spread.clip(min=COLLAPSED), rank, yscale="log", ylabel="relative residual")
     for net in LAYOUTS:
         for one, face in zip(WARMUPS, ["white", COLOURS[net]], strict=True):
-            line: Any = {"color": COLOURS[net], "mfc": face, "ms": 3.5, "ls": "-" if one == "with" else ":"}
+            line: Any = {"color": COLOURS[net], "mfc": face, "ms": 3.5, "ls": DASHES[net]}
             ll.plot.band(result.final_loss.sel(net=net, warmup=one), warmup, **line)
     log_ticks(warmup, result.rate)
     warmup.set(xlabel="peak learning rate", ylabel="final loss", ylim=(0, None))

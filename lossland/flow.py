@@ -29,6 +29,8 @@ ELEMENTWISE = COPIES | names(
 )
 REDUCTIONS = names("argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor")
 CALLS = names("checkpoint closed_call custom_jvp_call custom_vjp_call custom_vmap_call jit remat remat2")
+# What `mark_outputs` calls an array, through the primitive "name".
+OUTPUTS_MARK = "lossland_outputs"
 
 
 def shape_of(variable: Any) -> tuple[int, ...]:

@@ -23,6 +23,8 @@ def module_from(file: Path) -> ModuleType:
 
 
 def _importable(folder: Path) -> None:
+    # First, since pandas would take a user's bottleneck.py for the package of that name.
+    importlib.import_module("xarray")
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
 

@@ -11,11 +11,14 @@ from typing import Any
 import tyro
 
 from ..errors import LosslandError
+from .between import Line, Plane, TrainingPath
 from .caches import Cache
+from .curvature import Layers, Map, Spectrum
 from .drawing import Plot
 from .experiments import List, Run, run
 from .fetching import Fetch
-from .measuring import Spectrum, Surface
+from .inputs import Checkpoints
+from .measuring import Surface
 from .process import keep_compiled_programs
 from .training import Train
 
@@ -24,7 +27,12 @@ COMMANDS: dict[str, Any] = {
     "run": Run,
     "train": Train,
     "surface": Surface,
+    "line": Line,
+    "plane": Plane,
+    "path": TrainingPath,
     "spectrum": Spectrum,
+    "layers": Layers,
+    "map": Map,
     "plot": Plot,
     "fetch": Fetch,
     "cache": Cache,
@@ -57,7 +65,7 @@ def _dispatch(arguments: list[str]) -> None:
         args=arguments,
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
     )
-    if isinstance(command, Train | Surface | Spectrum):
+    if isinstance(command, Train | Checkpoints):
         keep_compiled_programs()
     _with_home_expanded(command)()
 

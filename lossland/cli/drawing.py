@@ -11,6 +11,8 @@ from ..errors import LosslandError
 from ..store.files import Output, check_new, check_writable
 
 _IMAGES = (".png", ".pdf", ".svg")
+# Kinds of result that are no surface, and the function of `lossland.plot` that draws each.
+_CHARTS = {"spectrum": "spectrum", "layer curvature": "layers"}
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Plot:
     """.png (the default), .pdf, .svg, .html, .gif (of a path), .vtp (ParaView) or .h5 (Li et al.'s code)."""
     view: Literal["both", "surface", "contour", "relief"] = "both"
     variable: str | None = None
-    """Such as accuracy, loss_stderr or examples. By default the loss or, in a file of eigenvalues, their ratio."""
+    """Such as accuracy, loss_stderr, or a map's ratio or largest. By default the loss, if the file has it."""
     titles: tuple[str, ...] = ()
     """One a file; by default their names. $...$ is mathematics."""
     scale: Literal["auto", "log", "linear"] = "auto"
@@ -47,7 +49,7 @@ class Plot:
             raise LosslandError(f"--out names the input {out}")
         check_new(out, self.overwrite)
         first = next(iter(results.values()))
-        others = {result.attrs.get("kind") for result in results.values()} & {"experiment", "spectrum", "sweep"}
+        others = {result.attrs.get("kind") for result in results.values()} & {"experiment", "sweep", *_CHARTS}
         if others and (len(results) > 1 or out.suffix.lower() not in _IMAGES):
             raise LosslandError("only surfaces can be compared or exported; draw this one alone, as an image")
         if first.attrs.get("kind") == "experiment":
@@ -77,8 +79,8 @@ class Plot:
         first, suffix = next(iter(results.values())), out.suffix.lower()
         if first.attrs.get("kind") == "sweep":
             raise LosslandError("a sweep has no one picture; draw its variables with lossland.plot.band")
-        if first.attrs.get("kind") == "spectrum":
-            ll.plot.save(ll.plot.spectrum(first, width=self.figure_width), out)
+        if first.attrs.get("kind") in _CHARTS:
+            ll.plot.save(getattr(ll.plot, _CHARTS[first.attrs["kind"]])(first, width=self.figure_width), out)
         elif suffix in (".vtp", ".h5"):
             if len(results) > 1:
                 raise LosslandError(f"a {suffix} file holds one surface; got {len(results)}")
@@ -115,7 +117,7 @@ class Plot:
             raise LosslandError("curves and surfaces cannot share a figure; plot them apart")
         if out.suffix.lower() == ".html":
             ll.plot.save_html(results, out, **options)
-        elif len(results) == 1 and "path_y" in next(iter(results.values())):
+        elif len(results) == 1 and _has_training_path(*results.values()):
             ll.plot.save(ll.plot.trajectory(*results.values(), width=width, **options), out)
         elif is_map.pop():
             views: Any = ("surface", "contour") if self.view == "both" else (self.view,)
@@ -130,3 +132,8 @@ class Plot:
             ax.autoscale(axis="y")
             ax.set_ylim(self.vmin, self.vmax)
             ll.plot.save(ax, out)
+
+
+def _has_training_path(result: Any) -> bool:
+    """Three checkpoints, or a curve, lie on their plane, so that the contours say it all."""
+    return "path_y" in result and result.sizes["snapshot"] > 3 and "bend_x" not in result

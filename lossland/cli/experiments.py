@@ -25,7 +25,7 @@ class List:
         from ..studies.modules import questions
 
         for name, question in questions().items():
-            print(f"{name:15}{question}")
+            print(f"{name:19}{question}")
 
 
 @dataclass

@@ -1,10 +1,10 @@
 """The flags that say what to measure: a checkpoint and data, or a user's own function."""
 
-import math
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -39,17 +39,15 @@ class Subject:
 
 
 @dataclass(kw_only=True)
-class Inputs:
+class Checkpoints:
+    """The flags for opening checkpoints and their data, and for running an instrument."""
+
     out: Path
     """The result to write (.nc)."""
-    checkpoint: Path | None = None
-    """A lossland checkpoint, Orbax's folder, or a PyTorch ResNet's state dict."""
     data: str | None = None
     """`digits`, `mnist1d`, an .npz, a CSV or TSV table, folders of images, CIFAR-10's archive, or IDX files."""
     target: str | None = None
     """For a table: the column to predict."""
-    function: str | None = None
-    """Your own model instead: FILE.py:NAME or MODULE:NAME, which returns (loss, params, data)."""
     net: str | None = None
     """For a checkpoint of your own net, or Orbax's: that net, as FILE.py:NAME."""
     branch: str | None = None
@@ -69,8 +67,6 @@ class Inputs:
     """Where the images' channel axis is, if their shape does not say."""
     shifted_data: bool = False
     """Accept data in other units than the checkpoint was trained in."""
-    freeze: tuple[str, ...] = ()
-    """Parameters to hold still, as path patterns."""
     batch_size: int | None = None
     """Chosen from the model if not given."""
     precision: Literal["highest", "high", "default"] = "highest"
@@ -83,38 +79,44 @@ class Inputs:
     overwrite: bool = False
     """Start afresh, replacing the file even if it could be continued."""
 
-    def notes(self) -> dict[str, Any]:
-        """The flags, for the result's settings."""
+    def running(self) -> dict[str, Any]:
+        """The options that every instrument takes. The flags go into the result's settings."""
         given = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {"command": {name: value for name, value in given.items() if name not in ("out", "overwrite")}}
+        notes = {"command": {name: value for name, value in given.items() if name not in ("out", "overwrite")}}
+        return {name: given[name] for name in ("out", "overwrite", "batch_size", "precision")} | {"notes": notes}
 
-    def subject(self) -> Subject:
+    def start(self, *sources: Path | None) -> None:
+        """Check the output, and join the job."""
         check_writable(self.out, ".nc")
-        for source in (self.checkpoint, self.data):
+        for source in (*sources, self.data):
             if source and Path(source).expanduser().resolve() == self.out.resolve():
                 raise LosslandError(f"--out names the input {source}")
         if self.distributed:
             join_job(self.coordinator)
         elif self.coordinator:
             raise LosslandError("--coordinator needs --distributed")
-        if self.function is None:
-            return self._from_checkpoint()
-        for flag in ("checkpoint", "data", "target", "net", "branch", "item", "model", "mean", "std", "channels"):
-            if getattr(self, flag) is not None:
-                raise LosslandError(f"--function gives the model and the data, so --{flag} cannot be used with it")
-        if self.split != "train":
-            raise LosslandError("--function gives the data, so --split cannot be used with it")
-        return self._from_function(self.function)
 
-    def _from_checkpoint(self) -> Subject:
+    @cached_property
+    def _own_code(self) -> dict[str, Any]:
+        """Run once, so that all checkpoints get the same net."""
+        return {name: object_named(text, f"--{name}") for name in ("net", "branch") if (text := getattr(self, name))}
+
+    def load(self, path: Path) -> Any:
         import lossland as ll
 
-        if self.checkpoint is None or self.data is None:
-            raise LosslandError("give --checkpoint and --data, or --function")
-        code = {"net": own_net(self.net), "branch": self.branch}
         stored = ll.load_checkpoint(
-            self.checkpoint, model=self.model, mean=self.mean, std=self.std, item=self.item, **code
+            path, model=self.model, mean=self.mean, std=self.std, item=self.item, **self._own_code
         )
+        if stored.optimiser:
+            message = f"{path} is unfinished: step {len(stored.losses)} of {stored.training['steps']}"
+            warnings.warn(message, LosslandWarning, stacklevel=1)
+        return stored
+
+    def subject_of(self, stored: Any) -> Subject:
+        import lossland as ll
+
+        if self.data is None:
+            raise LosslandError("give --data")
         names: dict[str, Any] = {"features": stored.loss.features, "classes": stored.loss.classes}
         data = ll.load_data(self.data, channels=self.channels, target=self.target, **names)
         if (split := getattr(data, self.split)) is None:
@@ -122,11 +124,31 @@ class Inputs:
         if data.classes and not stored.loss.classes:
             _check_class_order(data.classes, stored.loss.output_shape(split[0])[-1])
         stored.check_data(split, shifted=self.shifted_data)
-        if stored.optimiser:
-            message = f"{self.checkpoint} is unfinished: step {len(stored.losses)} of {stored.training['steps']}"
-            warnings.warn(message, LosslandWarning, stacklevel=1)
         x, y = some_examples(data, split, self.examples)
         return Subject(stored.loss, stored.params, (x, y), stored.state, y if y.ndim == 1 else None, net=stored.net)
+
+
+@dataclass(kw_only=True)
+class Inputs(Checkpoints):
+    checkpoint: Path | None = None
+    """A lossland checkpoint, Orbax's folder, or a PyTorch ResNet's state dict."""
+    function: str | None = None
+    """Your own model instead: FILE.py:NAME or MODULE:NAME, which returns (loss, params, data)."""
+    freeze: tuple[str, ...] = ()
+    """Parameters to hold still, as path patterns."""
+
+    def subject(self) -> Subject:
+        self.start(self.checkpoint)
+        if self.function is None:
+            if self.checkpoint is None or self.data is None:
+                raise LosslandError("give --checkpoint and --data, or --function")
+            return self.subject_of(self.load(self.checkpoint))
+        for flag in ("checkpoint", "data", "target", "net", "branch", "item", "model", "mean", "std", "channels"):
+            if getattr(self, flag) is not None:
+                raise LosslandError(f"--function gives the model and the data, so --{flag} cannot be used with it")
+        if self.split != "train":
+            raise LosslandError("--function gives the data, so --split cannot be used with it")
+        return self._from_function(self.function)
 
     def _from_function(self, name: str) -> Subject:
         if not callable(function := object_named(name, "--function")):
@@ -146,10 +168,6 @@ class Inputs:
         subject.data = first_examples(subject.data, self.examples)
         subject.strata = None if subject.strata is None else subject.strata[: self.examples]
         return subject
-
-
-def own_net(name: str | None) -> Any:
-    return name and object_named(name, "--net")
 
 
 def _check_class_order(classes: tuple[str, ...], outputs: int) -> None:
@@ -179,13 +197,3 @@ def first_examples(data: Any, count: int | None) -> Any:
     if count is not None and not 1 <= count <= length(data):
         raise LosslandError(f"--examples must be from 1 to the data's {length(data)}; got {count}")
     return data if count is None else take(data, slice(count))
-
-
-def parse_range(flag: str, text: str) -> tuple[float, float, int]:
-    try:
-        start, stop, count = (kind(part) for kind, part in zip((float, float, int), text.split(":"), strict=True))
-    except ValueError:
-        raise LosslandError(f"--{flag} must be START:STOP:COUNT, as in --{flag}=-1:1:51; got {text!r}") from None
-    if not math.isfinite(stop - start) or count < 1 or not (start == stop if count == 1 else start < stop):
-        raise LosslandError(f"--{flag}={text} needs START < STOP and COUNT > 1, or START = STOP and COUNT = 1")
-    return start, stop, int(count)

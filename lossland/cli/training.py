@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import LosslandError
+from ..own_code import object_named
 from ..store.files import check_writable
-from .inputs import own_net, some_examples
+from .inputs import some_examples
 from .process import reuse_freed_memory
 
 
@@ -71,7 +72,7 @@ class Train:
         data = ll.load_data(self.data, channels=self.channels, target=self.target)
         splits = {"train": some_examples(data, data.train, self.examples)} | ({"test": data.test} if data.test else {})
         x, y = splits["train"]
-        net = own_net(self.net) or self._named_net(data, splits)
+        net = object_named(self.net, "--net") if self.net else self._named_net(data, splits)
         loss = ll.Objective(net, self.loss, features=data.features, classes=data.classes).standardised(x)
         for split in splits.values():
             loss.check_targets(split)

@@ -1,4 +1,4 @@
-"""Products with the Hessian of a mean loss, over all the data."""
+"""Products with the Hessian or the Gauss-Newton matrix of a mean loss, over all the data."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,10 +17,9 @@ from ..engine.workers import Lane
 from ..errors import LosslandError
 from ..params import trees
 from .lanczos import Goal, Product
-from .products import FromKept, FromScratch, Linearise, Linearised, working_mode
-from .vectors import Space, Vector, add_to, dot, largest_entry
+from .products import FromKept, FromScratch, Linearise, Linearised, Matrix, Select, selection_of
+from .vectors import Vector, add_to, dot, largest_entry
 
-Select = str | Sequence[str] | None
 MAX_KEPT_BYTES = 2**30
 # A product reads about this many times as much as the loss.
 _COST = 8
@@ -43,20 +42,16 @@ class Hessian:
     does not depend on the vector, and is kept between products where it fits in MAX_KEPT_BYTES on one device.
     """
 
-    def __init__(self, problem: Problem, select: Select) -> None:
-        leaves = trees.numeric_leaves(problem.model.params)
-        chosen = [True] * len(leaves) if select is None else trees.select(leaves, select)
-        slots = [slot for slot in range(len(leaves)) if chosen[slot] and problem.model.trained[slot]]
-        if not any(math.prod(leaves[slot].shape) for slot in slots):
-            raise LosslandError("no trained floating-point parameter is selected")
+    def __init__(self, problem: Problem, select: Select, matrix: Matrix = "hessian") -> None:
+        home, leaves = problem.workers.home, trees.numeric_leaves(problem.model.params)
+        selection = selection_of(problem.model, problem.traced(), problem.weights[home], select, matrix, home)
         problem.contract.check_repeatable()
-        home = problem.workers.home
-        self.paths, self.products = [leaves[slot].path for slot in slots], 0
-        self.space = Space.of([trees.as_reals(problem.weights[home][slot]) for slot in slots], home)
-        self._problem = problem
-        self._mode = working_mode(problem.traced(), problem.weights[home], tuple(slots), self.space)
+        self.paths, self.products = [leaves[slot].path for slot in selection.slots], 0
+        self.space, self._problem, self._mode = selection.space, problem, selection.mode
+        # Files from before there was a choice name no matrix.
+        self.settings = {} if matrix == "hessian" else {"matrix": matrix}
         self._from_scratch, self._linearise, self._from_kept = (
-            kernel(tuple(slots), self.space, self._mode) for kernel in (FromScratch, Linearise, FromKept)
+            kernel(**vars(selection)) for kernel in (FromScratch, Linearise, FromKept)
         )
         crowded = problem.workers.on_cpu and problem.workers.count * self.space.vector_bytes > _IMAGES_BYTES
         self._at_once = max(1, _IMAGES_BYTES // self.space.vector_bytes) if crowded else None

@@ -23,7 +23,7 @@ _ROWS_PER_PAIR = 5
 # While a basis is smaller than this, it takes more rows, which crowded eigenvalues repay.
 _SMALL_BASIS_BYTES = 2**28
 # What rounding leaves of a residual, in units of the last place of the largest eigenvalue.
-_ROUNDING_ULPS = 16
+ROUNDING_ULPS = 16
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Search:
 
     def _append(self, split: Split) -> bool:
         """Add what is new in a vector, unless that is only rounding."""
-        is_new = split.norm > _ROUNDING_ULPS * self._epsilon * split.length and self._basis.used < self._basis.capacity
+        is_new = split.norm > ROUNDING_ULPS * self._epsilon * split.length and self._basis.used < self._basis.capacity
         if is_new:
             self._basis.put(self._basis.used, split.direction)
         return is_new
@@ -157,7 +157,7 @@ class Search:
         ritz, wanted = self._ritz(), self._goal.wanted(self._done)
         is_whole = self._done == self._space.dimension
         sizes = np.abs(ritz.values[wanted])
-        noise = _ROUNDING_ULPS * self._epsilon * np.abs(ritz.values).max()
+        noise = ROUNDING_ULPS * self._epsilon * np.abs(ritz.values).max()
         allowed = self._goal.tol * sizes + (noise if is_whole else np.maximum(noise - sizes, 0))
         self.values, self._mixtures = ritz.values[wanted], ritz.mixtures[:, wanted].T
         self.residuals = np.hypot(ritz.truncation, ritz.rounding)[wanted]

@@ -1,7 +1,7 @@
 """Li et al.'s map of non-convexity: the Hessian's extreme eigenvalues at each point of a plane."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -23,8 +23,9 @@ from ..landscape.states import state_at_origin
 from ..params.layout import Axes
 from ..params.trees import PyTree
 from ..store.results import as_json, provenance
-from .hessians import PASSES_A_PRODUCT, USUAL_PRODUCTS, Hessian, NotFinite, Select
+from .hessians import PASSES_A_PRODUCT, USUAL_PRODUCTS, Hessian, NotFinite
 from .lanczos import Goal, Search
+from .products import Matrix, Select
 from .vectors import Vector
 
 # The random part of a warm start, without which an eigenvalue that overtakes the last one would be missed.
@@ -44,6 +45,7 @@ def curvature_map(
     state: PyTree = None,
     axes: Axes | None = None,
     select: Select = None,
+    matrix: Matrix = "hessian",
     tol: float = 1e-3,
     max_products: int = 300,
     batch_size: int | None = None,
@@ -52,11 +54,13 @@ def curvature_map(
     precision: Precision = "highest",
     devices: Sequence[Device] | None = None,
     progress: bool = True,
+    notes: Mapping[str, object] | None = None,
 ) -> xr.Dataset:
     """The variables "loss", "largest", "smallest" and "ratio" = |smallest / largest| at each point of a grid.
 
     Arguments are those of `surface` and `spectrum`. Each point starts from its neighbour's eigenvectors, and
-    "products" counts its cost. Where the eigenvalues have not converged, all three are NaN.
+    "products" counts its cost. Where the eigenvalues have not converged, all three are NaN. The Gauss-Newton
+    matrix of a convex loss has no negative end, so its map has only "loss" and "largest".
     """
     grid, seed = Grid(x, y), np.asarray(jax.random.key_data(key))
     check_at_least(0, tol=tol)
@@ -64,14 +68,21 @@ def curvature_map(
     model = Model(loss, params, state_at_origin(state, params))
     with open_problem(model, data, batch_size, precision, devices, spread=True) as problem:
         cut = slice_through(problem, directions, state, len(grid.dims), axes)
-        mover, hessian = Mover(problem, cut.chart, grid), Hessian(problem, select)
-        goal = Goal(1, "both", tol, max_products, min_steps=hessian.space.dimension.bit_length())
+        mover, hessian = Mover(problem, cut.chart, grid), Hessian(problem, select, matrix)
+        is_whole = matrix == "hessian"
+        goal = Goal(
+            1, "both" if is_whole else "largest", tol, max_products, min_steps=hessian.space.dimension.bit_length()
+        )
         hessian.check_fits(goal)
         settings = {"tol": tol, "max_products": max_products, "key": seed, "parameters": hessian.paths}
-        attrs = provenance("curvature map", settings | cut.settings, problem.precision)
+        settings |= hessian.settings
+        attrs = provenance("curvature map", {**(notes or {}), **settings, **cut.settings}, problem.precision)
         attrs["fingerprint"] = as_json(fingerprint_of(problem, cut, grid) | settings)
-        blank = grid.blank(["loss", "largest", "smallest", "ratio", "products"], attrs)
-        blank["ratio"].attrs["long_name"] = "|smallest / largest eigenvalue|"
+        blank = grid.blank(["loss", *goal.end_names, *["ratio"] * is_whole, "products"], attrs)
+        for end in goal.end_names:
+            blank[end].attrs["long_name"] = f"{end} {'' if is_whole else 'Gauss-Newton '}eigenvalue"
+        if is_whole:
+            blank["ratio"].attrs["long_name"] = "|smallest / largest eigenvalue|"
         method = _WarmStarted(problem, mover, grid, hessian, goal, seed)
         with out_of_memory_means("take fewer parameters (select)"):
             result = scan(method, blank, problem, mover, grid, out=out, overwrite=overwrite, progress=progress)
@@ -114,9 +125,10 @@ class _WarmStarted:
                 search.step()
             self._previous = search.sum_of_vectors()
             if search.converged.all():
-                largest, smallest = search.values
+                values |= dict(zip(self._goal.end_names, search.values, strict=True))
+            if "smallest" in values:
                 with np.errstate(invalid="ignore", divide="ignore"):
-                    values |= {"largest": largest, "smallest": smallest, "ratio": abs(smallest / largest)}
+                    values["ratio"] = abs(values["smallest"] / values["largest"])
         except NotFinite:
             pass
         return Finding(np.array([point]), values | {"products": self._hessian.products - before}, 1)

@@ -1,19 +1,22 @@
 """The compiled kernels that multiply a vector by one block's part of the Hessian."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Sharding
 
 from ..engine import programs
 from ..engine.feed import Block
 from ..engine.loops import fold
-from ..engine.losses import BatchLoss, Weights
-from ..errors import LosslandError, first_line
+from ..engine.losses import BatchLoss, Model, Weights
+from ..engine.outputs import has_mark, with_linear_outputs
+from ..errors import LosslandError, check_choice, first_line
 from ..params import trees
 from ..params.trees import Whole
 from .vectors import Space, Vector
@@ -21,6 +24,8 @@ from .vectors import Space, Vector
 # How the gradient is differentiated, in the order tried. A `custom_vjp` that calls itself, as `odeint` does, has no
 # forward derivative. If its rule holds a while loop, as Diffrax's does, it has no second reverse one either.
 Mode = Literal["forward", "reverse", "through the rules"]
+Matrix = Literal["hessian", "gauss_newton"]
+Select = str | Sequence[str] | None
 
 
 class Linearised(NamedTuple):
@@ -31,12 +36,13 @@ class Linearised(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Selection:
+class Selection:
     """The weights that are differentiated. The kernels below are compared by these fields."""
 
     slots: tuple[int, ...]
     space: Space
     mode: Mode
+    matrix: Matrix
 
     def selected(self, weights: Weights) -> list[Array]:
         """A complex weight counts with its real and imaginary parts."""
@@ -51,7 +57,7 @@ class _Selection:
             }
             return loss.means(constants, [changed.get(slot, array) for slot, array in enumerate(weights)], batch)[0]
 
-        return jax.value_and_grad(at)
+        return jax.value_and_grad(at if self.matrix == "hessian" else with_linear_outputs(at))
 
     def tangents(self, vector: Vector, weights: Weights) -> list[Array]:
         leaves = self.space.leaves(vector)
@@ -70,6 +76,22 @@ class _Selection:
         (value, _), (_, image) = jax.jvp(gradient, (selected,), (tangents,))
         return value, image
 
+    def linearised(
+        self, loss: BatchLoss, constants: list[Array], weights: Weights, batch: list[Array]
+    ) -> Callable[[Vector], Vector]:
+        """Many products on one batch, which share the work that does not depend on the vector."""
+        if self.mode == "forward":
+            (value, _), derivative = jax.linearize(
+                self.gradient(loss, constants, weights, batch), self.selected(weights)
+            )
+            return lambda vector: self.image(derivative(self.tangents(vector, weights))[1], value, jnp.ones(()))
+
+        def multiply(vector: Vector) -> Vector:
+            value, image = self.product(loss, constants, weights, batch, self.tangents(vector, weights))
+            return self.image(image, value, jnp.ones(()))
+
+        return multiply
+
     def image(self, leaves: list[Array], value: Array, share: Array) -> Vector:
         """A loss that is not finite has no Hessian, whatever its derivatives say."""
         factor = jnp.where(jnp.isfinite(value), share, jnp.nan).astype(self.space.dtype)
@@ -77,7 +99,7 @@ class _Selection:
 
 
 @dataclass(frozen=True)
-class FromScratch(_Selection):
+class FromScratch(Selection):
     def __call__(
         self, loss: BatchLoss, constants: list[Array], inputs: tuple[Weights, Vector, Array], block: Block
     ) -> Vector:
@@ -92,7 +114,7 @@ class FromScratch(_Selection):
 
 
 @dataclass(frozen=True)
-class Linearise(_Selection):
+class Linearise(Selection):
     def __call__(self, loss: BatchLoss, constants: list[Array], weights: Weights, block: Block) -> Linearised:
         gradient = self.gradient(loss, constants, weights, block.batch(0))
         (value, _), derivative = jax.linearize(gradient, self.selected(weights))
@@ -100,7 +122,7 @@ class Linearise(_Selection):
 
 
 @dataclass(frozen=True)
-class FromKept(_Selection):
+class FromKept(Selection):
     def __call__(
         self, _: BatchLoss, __: list[Array], inputs: tuple[Weights, Vector, Array, Linearised], ___: Block
     ) -> Vector:
@@ -123,14 +145,34 @@ def _through_the_rules(gradient: Callable, at: list[Array], tangents: list[Array
     return jnp.where(jnp.abs(terms.sum() - slope) <= allowed, value, jnp.nan), image
 
 
-def working_mode(loss: BatchLoss, weights: Weights, slots: tuple[int, ...], space: Space) -> Mode:
+def selection_of(
+    model: Model, loss: BatchLoss, weights: Weights, select: Select, matrix: Matrix, home: Sharding | None = None
+) -> Selection:
+    """The trained leaves that `select` names, and a way to differentiate the loss twice."""
+    check_choice("matrix", matrix, get_args(Matrix))
+    leaves = trees.numeric_leaves(model.params)
+    chosen = [True] * len(leaves) if select is None else trees.select(leaves, select)
+    slots = tuple(slot for slot in range(len(leaves)) if chosen[slot] and model.trained[slot])
+    if not any(math.prod(leaves[slot].shape) for slot in slots):
+        raise LosslandError("no trained floating-point parameter is selected")
+    if matrix == "gauss_newton" and not has_mark(loss.program):
+        raise LosslandError(
+            "the Gauss-Newton matrix depends on where the model ends; in the loss, write logits = "
+            "ll.mark_outputs(logits)"
+        )
+    forward = Selection(slots, Space.of([trees.as_reals(weights[slot]) for slot in slots], home), "forward", matrix)
+    return _working(forward, loss, weights)
+
+
+def _working(selection: Selection, loss: BatchLoss, weights: Weights) -> Selection:
     """A loss that has no second derivative at all is refused."""
     if loss.identity.transformable and not {"while", "ffi_call", "pallas_call"} & programs.primitives(loss.program):
-        return "forward"
+        return selection
     batch = [jax.ShapeDtypeStruct(one.shape, one.dtype) for one in programs.inputs(loss.program)[len(weights) :]]
     cause = "a custom_vjp has no forward derivative"
-    for mode in get_args(Mode):
-        kernel = _Selection(slots, space, mode)
+    # The last mode checks the gradient, which the Gauss-Newton matrix changes.
+    for mode in get_args(Mode)[: None if selection.matrix == "hessian" else -1]:
+        kernel = replace(selection, mode=mode)
         try:
             product = partial(kernel.product, loss, loss.constants)
             program = jax.make_jaxpr(product)(weights, batch, kernel.selected(weights))
@@ -139,7 +181,7 @@ def working_mode(loss: BatchLoss, weights: Weights, slots: tuple[int, ...], spac
         else:
             # JAX leaves this in place of a forward derivative that does not exist, and fails only when compiling.
             if "custom_lin" not in programs.primitives(program):
-                return mode
+                return kernel
     raise LosslandError(
         f"JAX cannot differentiate the loss twice ({cause}); write a while loop as a scan, and give a callback a "
         "custom_jvp"

@@ -25,12 +25,13 @@ from ..params import trees
 from ..params.trees import PyTree
 from ..progress import progress_bar
 from ..store import cache
-from ..store.journal import open_journal, result_form
+from ..store.journal import Journal, open_journal, result_form
 from ..store.results import as_json, provenance
 from ..store.sameness import check_probe, cost_of_passes, has_same_program, identity_of
-from .hessians import PASSES_A_PRODUCT, USUAL_PRODUCTS, Hessian, Select
+from .hessians import PASSES_A_PRODUCT, USUAL_PRODUCTS, Hessian
 from .lanczos import Ends, Goal, Product
 from .probing import DENSITY_STEPS
+from .products import Matrix, Select
 from .survey import Survey, is_finished, stand_in
 from .vectors import Vector
 
@@ -44,7 +45,8 @@ def spectrum(
     k: int | None = None,
     state: PyTree = None,
     select: Select = None,
-    ends: Ends = "both",
+    matrix: Matrix = "hessian",
+    ends: Ends | None = None,
     tol: float = 1e-3,
     max_products: int = 1000,
     trace_probes: int = 32,
@@ -62,6 +64,9 @@ def spectrum(
     `loss`, `data` and `state` are as in `surface`. The Hessian is over all of `params`, or those whose path
     matches a pattern in `select`, and only over what is trained. Eigenvalues count with multiplicity.
 
+    With `matrix="gauss_newton"` it is that part of the Hessian which a linear model would have; see `mark_outputs`. Its
+    smallest eigenvalues are usually zero, so `ends` is then "largest" unless you give it, and otherwise "both".
+
     "largest" falls and "smallest" rises; each has "_vector", "_residual" and "_converged" beside it. A pair
     has converged when |Hv - λv| <= tol*|λ|, or when λ is zero to within rounding. The search
     stops after `max_products` Hessian products. The trace costs one more a probe and the density 40; zero
@@ -70,15 +75,14 @@ def spectrum(
     A large model needs five vectors for each eigenpair and five more, on the device and sharded like the weights.
     With `out`, work is saved as it goes and the same call continues it. `overwrite` starts afresh.
     """
+    ends = ends or ("both" if matrix == "hessian" else "largest")
     check_choice("ends", ends, get_args(Ends))
-    check_at_least(0, tol=tol)
-    check_counts(0, trace_probes=trace_probes, density_probes=density_probes)
-    check_counts(1, max_products=max_products, k=1 if k is None else k)
-    if trace_probes == 1:
-        raise LosslandError("the trace's error needs two or more probes; got 1")
+    check_search(tol, max_products, trace_probes)
+    check_counts(0, density_probes=density_probes)
+    check_counts(1, k=1 if k is None else k)
     seed = np.asarray(jax.random.key_data(key))
     with open_problem(Model(loss, params, state), data, batch_size, precision, devices, spread=True) as problem:
-        hessian = Hessian(problem, select)
+        hessian = Hessian(problem, select, matrix)
         size = hessian.space.dimension
         goal = Goal(min(3, size) if k is None else k, ends, tol, max_products)
         if goal.k > size:
@@ -86,7 +90,7 @@ def spectrum(
         hessian.check_fits(goal)
         settings = {"k": goal.k, "tol": tol, "key": seed, "max_products": max_products, "ends": ends}
         settings |= {"trace_probes": trace_probes, "density_probes": density_probes}
-        blank = _blank(problem, hessian, settings, {**(notes or {}), "select": select})
+        blank = blank_spectrum("spectrum", problem, hessian, settings, {**(notes or {}), "select": select})
         form = result_form("spectrum", lambda result: int(result.attrs["products"]))
         identity = partial(identity_of, problem, blank.attrs["settings"], differentiated=True)
         products = min(max_products, goal.k * USUAL_PRODUCTS) + trace_probes + density_probes * DENSITY_STEPS
@@ -102,9 +106,7 @@ def spectrum(
             ):
                 return stand_in(goal, size, trace_probes, density_probes).assign_attrs(blank.attrs)
             if out is not None:
-                has_same_program(journal, problem)
-                probe = [problem.means_at(problem.weights)[0], hessian.fingerprint(problem.weights)]
-                check_probe(journal, problem, "probe", probe)
+                check_same_matrix(journal, problem, hessian)
             if not is_finished(journal.work):
                 product = _reporting(hessian.at(problem.weights), advance)
                 Survey(product, hessian.space, goal, seed, journal).run(trace_probes, density_probes)
@@ -115,14 +117,26 @@ def spectrum(
     return journal.work
 
 
-def _blank(
-    problem: Problem, hessian: Hessian, settings: Mapping[str, object], notes: Mapping[str, object]
+def check_search(tol: float, max_products: int, trace_probes: int) -> None:
+    check_at_least(0, tol=tol)
+    check_counts(1, max_products=max_products)
+    check_counts(0, trace_probes=trace_probes)
+    if trace_probes == 1:
+        raise LosslandError("the trace's error needs two or more probes; got 1")
+
+
+def check_same_matrix(journal: Journal[xr.Dataset], problem: Problem, hessian: Hessian) -> None:
+    has_same_program(journal, problem)
+    probe = [problem.means_at(problem.weights)[0], hessian.fingerprint(problem.weights)]
+    check_probe(journal, problem, "probe", probe)
+
+
+def blank_spectrum(
+    kind: str, problem: Problem, hessian: Hessian, settings: Mapping[str, object], notes: Mapping[str, object]
 ) -> xr.Dataset:
-    precision = problem.workers.precision
+    precision, settings = problem.workers.precision, {**settings, **hessian.settings}
     inputs = {"weights": trees.digest(problem.model.weights), "data": problem.data.digest, "precision": precision}
-    attributes = provenance(
-        "spectrum", {**notes, **settings, "batch_size": problem.examples_per_batch}, problem.precision
-    )
+    attributes = provenance(kind, {**notes, **settings, "batch_size": problem.examples_per_batch}, problem.precision)
     attributes["fingerprint"] = as_json({**inputs, **settings, "parameters": hessian.paths})
     return xr.Dataset(attrs=attributes | {"parameters": as_json(hessian.paths), "products": 0})
 

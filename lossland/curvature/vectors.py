@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -33,11 +33,12 @@ class Space:
     """How vectors over some leaves are stored: in float32, unless a leaf is float64."""
 
     pieces: tuple[_Piece, ...]
-    shardings: tuple[Sharding, ...]
+    shardings: tuple[Any, ...]
     dtype: np.dtype
+    home: Sharding | None
 
     @classmethod
-    def of(cls, leaves: Sequence[Array], home: Sharding) -> Self:
+    def of(cls, leaves: Sequence[Any], home: Sharding | None) -> Self:
         pieces: list[_Piece] = []
         shardings = []
         for leaf in leaves:
@@ -48,7 +49,7 @@ class Space:
             else:
                 pieces.append(_Piece((leaf.shape,), joined))
                 shardings.append(leaf.sharding if is_split else home)
-        return cls(tuple(pieces), tuple(shardings), np.result_type(*(leaf.dtype for leaf in leaves)))
+        return cls(tuple(pieces), tuple(shardings), np.result_type(*(leaf.dtype for leaf in leaves)), home)
 
     @property
     def dimension(self) -> int:

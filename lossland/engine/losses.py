@@ -55,12 +55,15 @@ class Model:
 
         return Model(averaged, self.params, self.state)
 
+    def rebuilt(self, weights: Sequence[Tensor]) -> tuple[PyTree, PyTree]:
+        """The parameters and the state."""
+        return self._params_from(weights[: self._parameters]), self._state_from(weights[self._parameters :])
+
     def outputs(self, weights: Weights, batch: PyTree) -> dict[str, Array]:
         """Each metric, as the batch's mean or as one value an example."""
-        params = self._params_from(weights[: self._parameters])
-        state = () if self.state is None else (self._state_from(weights[self._parameters :]),)
+        params, state = self.rebuilt(weights)
         try:
-            returned = self._loss(params, batch, *state)
+            returned = self._loss(params, batch) if state is None else self._loss(params, batch, state)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise LosslandError(
                 f"the loss cannot be compiled ({first_line(error)}); on the parameters and the batch, use jax.numpy "

@@ -1,8 +1,9 @@
 """What a traced JAX program contains, read without running it."""
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, Protocol, TypeVar, cast
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from jax.sharding import Mesh
 
 from ..flow import Program, body_of
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 _LAPACK = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "schur", "svd", "triangular_solve", "tridiagonal_solve"}
 # An operation on tiny arrays still has to be started, which takes at least as long as reading this much.
 _LEAST_TRAFFIC = 2**14
@@ -122,20 +124,44 @@ def buried_constants(equation: JaxprEqn) -> list[Any]:
     return [constant for inner in inner_programs(equation) for constant in getattr(inner, "consts", ())]
 
 
-def without_reverse_rules(program: Any) -> Any:
-    """The program, or any parameter of an equation, with each `custom_vjp` function as a plain call."""
+def _edited(program: Any, edit: Callable[[JaxprEqn], JaxprEqn]) -> Any:
+    """The program, or any parameter of an equation, with each equation edited, the innermost first."""
     if isinstance(program, Jaxpr):
-        return program.replace(eqns=list(map(_without_reverse_rule, program.eqns)))
+        inner = [one.replace(params={k: _edited(v, edit) for k, v in one.params.items()}) for one in program.eqns]
+        return program.replace(eqns=list(map(edit, inner)))
     if isinstance(program, ClosedJaxpr):
-        return program.replace(jaxpr=without_reverse_rules(program.jaxpr))
-    return tuple(map(without_reverse_rules, program)) if type(program) is tuple else program
+        return program.replace(jaxpr=_edited(program.jaxpr, edit))
+    return tuple(_edited(one, edit) for one in program) if type(program) is tuple else program
 
 
-def _without_reverse_rule(equation: JaxprEqn) -> JaxprEqn:
-    params = {name: without_reverse_rules(value) for name, value in equation.params.items()}
-    if equation.primitive.name == "custom_vjp_call":
-        return equation.replace(primitive=closed_call_p, params={"call_jaxpr": params["call_jaxpr"]})
-    return equation.replace(params=params)
+def _as_call(equation: JaxprEqn, program: ClosedJaxpr) -> JaxprEqn:
+    return equation.replace(primitive=closed_call_p, params={"call_jaxpr": program})
+
+
+def without_reverse_rules(program: ClosedJaxpr) -> ClosedJaxpr:
+    """With each `custom_vjp` function as a plain call."""
+    return _edited(
+        program, lambda one: _as_call(one, one.params["call_jaxpr"]) if one.primitive.name == "custom_vjp_call" else one
+    )
+
+
+def rewriting(function: Function, replacement: Callable[[JaxprEqn], Callable[..., Any] | None]) -> Function:
+    """The function, with each operation that `replacement` gives another function for done by that."""
+
+    def edit(equation: JaxprEqn) -> JaxprEqn:
+        if (other := replacement(equation)) is None:
+            return equation
+        shapes = [jax.ShapeDtypeStruct(one.shape, one.dtype) for one in _arrays(equation.invars)]
+        return _as_call(equation, jax.make_jaxpr(other)(*shapes))
+
+    def rewritten(*arguments: Any) -> Any:
+        program, outputs = jax.make_jaxpr(partial(function), return_shape=True)(*arguments)
+        if any(map(replacement, equations(program))):
+            program = _edited(program, edit)
+        found = jax.core.eval_jaxpr(program.jaxpr, program.consts, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(outputs), found)
+
+    return cast(Function, rewritten)
 
 
 def inputs(program: Program) -> list[Shaped]:

@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from ..errors import LosslandError, first_line
-from ..params.trees import PyTree
+from ..params.trees import PyTree, Tensor
 from .batches import Batches, Data, as_one_example, joined, length, on_host, shapes_of, take
 from .losses import BatchLoss, Model
 from .schedule import PROBE_SIZE
@@ -20,9 +20,11 @@ def _on_examples(model: Model, data: Batches, examples: int) -> BatchLoss:
     return BatchLoss(model, model.weights, jax.tree.structure(data.head), shapes_of(data.head, examples))
 
 
-def _on_all_of(model: Model, batch: PyTree) -> BatchLoss:
+def _on_all_of(model: Model, batch: PyTree) -> tuple[BatchLoss, list[Tensor]]:
     packed, unpack = as_one_example(batch)
-    return BatchLoss(model.on_one_batch(unpack), model.weights, jax.tree.structure(packed), shapes_of(packed, 1))
+    return BatchLoss(
+        model.on_one_batch(unpack), model.weights, jax.tree.structure(packed), shapes_of(packed, 1)
+    ), packed
 
 
 @contextmanager
@@ -61,10 +63,10 @@ def probes(model: Model, data: Batches, batch_size: int | None, devices: int) ->
         return None, _on_examples(model, data, examples).program
 
 
-def program_of(model: Model, data: Data) -> ClosedJaxpr:
-    """The loss's program on a few examples or, if it does not take those, on all. Its first inputs are the weights."""
+def on_a_few(model: Model, data: Data) -> tuple[BatchLoss, list[Tensor]]:
+    """The mean loss on a few examples or, if it does not take those, on all; and the arrays that it is to be given."""
     batch = on_host(next(iter(data())) if callable(data) else data)
     with suppress(Exception):
         if length(batch) > _EXAMPLES_FOR_LAYOUT:
-            return _on_all_of(model, take(batch, slice(_EXAMPLES_FOR_LAYOUT))).program
-    return _on_all_of(model, batch).program
+            return _on_all_of(model, take(batch, slice(_EXAMPLES_FOR_LAYOUT)))
+    return _on_all_of(model, batch)

@@ -1,8 +1,8 @@
-"""Charts: from a position on a line or a plane to the weights there."""
+"""Charts: from a position on a line, a curve or a plane to the weights there."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,29 @@ class Flat:
         return found
 
 
+class Arc(NamedTuple):
+    """In the place of a line's direction: the ways from the origin to a Bezier curve's bend and to its other end."""
+
+    to_bend: PyTree
+    to_end: PyTree
+
+
+def bezier_shares(t: Any) -> tuple[Any, Any]:
+    """How much of each of an arc's two ways the curve has gone at t."""
+    return 2 * t * (1 - t), t**2
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Bezier:
+    """The curve inside the plane of an `Arc`."""
+
+    plane: Flat
+
+    def moved(self, origin: Weights, position: Array) -> BySlot:
+        return self.plane.moved(origin, jnp.stack(bezier_shares(position[0])))
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Recalibrated:
@@ -76,11 +99,12 @@ class Slice(NamedTuple):
 
 
 def slice_through(problem: Problem, directions: Sequence[PyTree], state: PyTree, dims: int, axes: Axes | None) -> Slice:
-    """The line or plane that `surface` is given."""
+    """The line, curve or plane that `surface` is given."""
     params, uses = problem.model.params, read_uses(problem.traced().program, problem.model.trained)
     state, least = state if isinstance(state, Floored) else (state, {})
-    _check_count(directions, dims)
-    leaves, names = trees.numeric_leaves(params), [f"direction {axis}" for axis in "xy"[:dims]]
+    is_arc = isinstance(directions, Arc)
+    _check_count(directions, dims + is_arc)
+    leaves, names = trees.numeric_leaves(params), [f"direction {axis}" for axis in "xy"[: len(directions)]]
     steps = [trees.aligned(params, one, name) for one, name in zip(directions, names, strict=True)]
     if all(step is None for step in steps[0]):
         raise LosslandError("the parameters hold no floating-point number; convert them to floats")
@@ -88,7 +112,7 @@ def slice_through(problem: Problem, directions: Sequence[PyTree], state: PyTree,
     scaling = [scaling_of(leaves, own, layout, name) for own, name in zip(steps, names, strict=True)]
     floors = [None if is_trained(leaf) else _floor(leaf, slot, least, uses) for slot, leaf in enumerate(leaves)]
     flat = _flat(leaves, steps, floors)
-    chart: Chart = flat
+    chart: Chart = Bezier(flat) if is_arc else flat
     hashed: PyTree
     if isinstance(state, MovingState):
         state_steps = [trees.aligned(state.origin, one, "a state") for one in state.directions]
@@ -99,7 +123,7 @@ def slice_through(problem: Problem, directions: Sequence[PyTree], state: PyTree,
         chart = _flat(leaves + others, both, [*floors, *theirs.values()])
         statistics, hashed = "moved", (trees.split(state.origin)[0], state_steps, theirs)
     elif isinstance(state, RecomputedState):
-        chart = Recalibrated(flat, state.batch, on_weights(state.statistics, params), len(leaves))
+        chart = Recalibrated(chart, state.batch, on_weights(state.statistics, params), len(leaves))
         statistics, hashed = "recomputed", state.batch
     else:
         statistics = "frozen" if all(is_trained(leaves[slot]) for slot in flat.steps) else "moved"

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from ..engine.batches import Data
 from ..engine.losses import Loss, Model
-from ..engine.tracing import program_of
+from ..engine.tracing import on_a_few
 from ..errors import LosslandError, check_choice, check_counts
 from ..params import trees
 from ..params.layout import Axes, Role, roles
@@ -68,7 +68,7 @@ def read_roles(
             raise LosslandError("data= and state= serve only to trace the loss; pass loss= too")
         return roles(params, axes, freeze)
     model = Model(loss, params, state_at_origin(state, params))
-    return roles(params, axes, freeze, read_uses(program_of(model, data), model.trained))
+    return roles(params, axes, freeze, read_uses(on_a_few(model, data)[0].program, model.trained))
 
 
 def filter_weights(

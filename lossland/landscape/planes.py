@@ -12,7 +12,7 @@ import xarray as xr
 from ..engine.batches import Data
 from ..engine.losses import Loss, Model
 from ..engine.problem import open_problem
-from ..errors import LosslandError, check_counts
+from ..errors import FilePath, LosslandError, check_counts
 from ..params import trees
 from ..params.marks import is_trained
 from ..params.trees import PyTree
@@ -22,6 +22,7 @@ from .evaluation import means_of
 from .states import Floored, Least, MovingState, state_at_origin
 from .surfaces import surface
 
+LINE_LABEL = "first (0) to second (1) checkpoint"
 _MARGIN = 0.25
 # Rounding to float32 moves a point this far, relative to its norm.
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
@@ -45,15 +46,20 @@ class Plane:
     labels: tuple[str, ...]
     explained: np.ndarray
 
+    def grid(self, points: int) -> dict[str, Any]:
+        """The x, and any y, with about `points` a side around the path."""
+        found, is_line = {}, len(self.directions) == 1
+        for axis, along in zip("xy", self.positions.T, strict=False):
+            reach = _MARGIN * max(np.ptp(along), np.ptp(self.positions, axis=0).max() / 2)
+            found[axis] = _through_zero(along.min() - reach, along.max() + reach, points, is_line)
+        return found
+
     def surface(self, loss: Loss, data: Data, *, points: int = 41, **options: Any) -> xr.Dataset:
         """`lossland.surface`, by default on about `points` a side around the path, with the path in the result.
 
         "path_loss" is each model's own loss, which off the plane is not the loss under its position.
         """
-        axes = "xy"[: len(self.directions)]
-        for axis, along in zip(axes, self.positions.T, strict=True):
-            reach = _MARGIN * max(np.ptp(along), np.ptp(self.positions, axis=0).max() / 2)
-            options.setdefault(axis, _through_zero(along.min() - reach, along.max() + reach, points, len(axes) == 1))
+        axes, options = "xy"[: len(self.directions)], self.grid(points) | options
         state = options.pop("state", self.state)
         floored = Floored(state, _least(self.path, untrained_only=True))
         own_losses = self._own_losses(loss, data, state, options)
@@ -62,9 +68,7 @@ class Plane:
         result["path_distance"] = "snapshot", self.distances
         for axis, along, label in zip(axes, self.positions.T, self.labels, strict=True):
             result[f"path_{axis}"], result[axis].attrs["long_name"] = ("snapshot", along), label
-        if options.get("out") is not None and jax.process_index() == 0:
-            results.save(result, options["out"])
-        return result
+        return save_again(result, options.get("out"))
 
     def _own_losses(self, loss: Loss, data: Data, state: PyTree, options: dict[str, Any]) -> list[float]:
         """A model without a state of its own takes the one that the surface had."""
@@ -75,6 +79,13 @@ class Plane:
         settings = {name: options[name] for name in ("batch_size", "precision", "devices") if name in options}
         with open_problem(models[0], data, **settings) as problem:
             return [means_of(problem, model.weights)[0] for model in models]
+
+
+def save_again(result: xr.Dataset, out: FilePath | None) -> xr.Dataset:
+    """With what was added after `surface` had saved it."""
+    if out is not None and jax.process_index() == 0:
+        results.save(result, out)
+    return result
 
 
 def _through_zero(low: float, high: float, points: int, and_one: bool) -> np.ndarray:
@@ -97,7 +108,7 @@ def plane_through(models: Sequence[PyTree], states: Sequence[PyTree] | None = No
     if length <= noise:
         raise LosslandError("the first two checkpoints are the same, so they span no line")
     if len(models) == 2:
-        return _spanned(models, states, 0, np.array([[0.0, 1.0]]), offsets, ["first (0) to second (1) checkpoint"])
+        return _spanned(models, states, 0, np.array([[0.0, 1.0]]), offsets, [LINE_LABEL])
     across = np.array([0, -offsets[1] @ offsets[2] / length**2, 1])
     height = np.linalg.norm(across @ offsets)
     if height <= noise * np.abs(across).sum():
@@ -175,17 +186,18 @@ def _placed(offsets: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return positions, distances, positions.var(0) * np.diag(gram) / offsets.var(0).sum()
 
 
-def _mixed(models: Sequence[PyTree], origin: PyTree, mixture: np.ndarray) -> PyTree:
-    """The sum of `mixture[i] * (models[i] - origin)`, statistics included."""
+def mixed(models: Sequence[PyTree], origin: PyTree, mixture: np.ndarray, from_origin: bool = False) -> PyTree:
+    """The sum of `mixture[i] * (models[i] - origin)`, statistics included, or that added to the origin."""
     columns = iter(zip(*(trees.aligned(origin, model, "a model") for model in [origin, *models]), strict=True))
     values = []
     for leaf in trees.leaves(origin):
         base, *others = next(columns) if trees.is_numeric(leaf) else [None]
         if base is None:
-            values.append(still(leaf))
+            values.append(leaf.value if from_origin else still(leaf))
         else:
             offsets = np.array(others, np.result_type(base.dtype, float)) - np.asarray(base)
-            values.append(trees.laid_out_like(np.tensordot(mixture, offsets, 1).astype(base.dtype), base))
+            total = np.tensordot(mixture, offsets, 1) + (np.asarray(base) if from_origin else 0)
+            values.append(trees.laid_out_like(np.asarray(total, base.dtype), base))
     return trees.builder(origin)(values)
 
 
@@ -200,11 +212,11 @@ def _spanned(
     """A plane whose directions are mixtures of the models, so that the same mixtures move the statistics."""
     states = _states(models, states)
     positions, distances, explained = _placed(offsets, mixtures @ offsets)
-    directions = tuple(_mixed(models, models[at], mixture) for mixture in mixtures)
+    directions = tuple(mixed(models, models[at], mixture) for mixture in mixtures)
     plane = Plane(models[at], directions, None, models, states, positions, distances, tuple(labels), explained)
     if states[at] is None:
         return plane
-    steps = [_mixed(states, states[at], mixture) for mixture in mixtures]
+    steps = [mixed(states, states[at], mixture) for mixture in mixtures]
     return replace(plane, state=MovingState(states[at], steps, _least(states)))
 
 

@@ -1,18 +1,23 @@
 """What `state=` may be, beside a pytree that stays as it is."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.tree_util import Partial
 
+from ..engine.batches import Data, length, on_host, take
 from ..engine.compiling import Traced, compiled
 from ..engine.losses import Weights
+from ..errors import LosslandError
 from ..params import trees
+from ..params.marks import is_trained, is_variance
 from ..params.trees import PyTree
 from ..store import cache
 from ..store.measurements import cached
 
+CALIBRATION_EXAMPLES = 2048
 # For each untrained leaf that is nowhere negative, by its path: the least that some models have.
 Least = Mapping[str, np.ndarray]
 
@@ -63,3 +68,24 @@ def on_weights(statistics: Callable[[PyTree, PyTree], PyTree], like: PyTree) -> 
         return Partial(state_from, arrays)
 
     return flat
+
+
+def has_statistics(params: PyTree, state: PyTree) -> bool:
+    """Any state might be. Among the parameters, a variance shows them."""
+    among = any(is_variance(leaf) and not is_trained(leaf) for leaf in trees.numeric_leaves(params))
+    return among or any(leaf.is_float for leaf in trees.numeric_leaves(state))
+
+
+def between_models(loss: Any, params: PyTree, state: PyTree, data: Data) -> PyTree:
+    """The `state=` for points between two models, where the statistics of neither hold."""
+    if not has_statistics(params, state):
+        return state
+    if not hasattr(loss, "calibrate") or callable(data):
+        raise LosslandError(
+            "running statistics do not hold between the models; keep them apart from the parameters, and give "
+            "state=ll.recomputed(statistics, batch). If the state holds none, give it as state="
+        )
+    data = on_host(data)
+    # RandomState's stream is frozen.
+    chosen = np.sort(np.random.RandomState(0).permutation(length(data))[:CALIBRATION_EXAMPLES])
+    return recomputed(partial(loss.calibrate, state=state), take(data, chosen))

@@ -9,7 +9,7 @@ from .page import interactive, save_html
 from .paths import animate, off_plane, trajectory
 from .reliefs import relief
 from .scales import Scale, shared_scale
-from .spectra import spectrum
+from .spectra import layers, spectrum
 from .style import COLOURS, DASHES, PLAIN, RESIDUAL, figure, figure_width, letter, panels, paper_style, save
 from .surfaces import surface
 from .text import small as small_text
@@ -29,6 +29,7 @@ __all__ = [
     "figure",
     "figure_width",
     "interactive",
+    "layers",
     "letter",
     "network",
     "off_plane",

@@ -52,7 +52,7 @@ def contour(
         ax.scatter(*sheet.diverged.T, clip_on=False, zorder=3, rasterized=len(sheet.diverged) > 500, **CROSSES)
     explain_gaps(ax, sheet)
     if len(path):
-        _draw_path(ax, *path.T)
+        _draw_path(ax, result)
     ax.set(xlabel=axis_label(result, "x"), ylabel=axis_label(result, "y"))
     ax.set(xlim=sheet.x[[0, -1]], ylim=sheet.y[[0, -1]])
     # Distances are true only at equal scales, which a very long plane cannot afford.
@@ -89,8 +89,9 @@ def _draw_lines(ax: Axes, sheet: Sheet, scale: Scale, levels: Sequence[float] | 
     _label_lines(ax, lines, list(map(number, wanted)), path)
 
 
-def _draw_path(ax: Axes, x: np.ndarray, y: np.ndarray) -> None:
-    """Three checkpoints are numbered; a longer path is a line from a dot to a star."""
+def _draw_path(ax: Axes, result: xr.Dataset) -> None:
+    """Three checkpoints are numbered; a longer path is a line from a dot to a star. A diamond is a curve's bend."""
+    x, y = result["path_x"].values, result["path_y"].values
     marks: dict[str, Any] = {"color": PLAIN, "markeredgecolor": "white", "markeredgewidth": 0.4, "zorder": 4}
     if len(x) <= 3:
         ax.plot(x, y, "o", markersize=1.5 * small(), **marks)
@@ -101,6 +102,9 @@ def _draw_path(ax: Axes, x: np.ndarray, y: np.ndarray) -> None:
         ax.plot(x, y, color="white", linewidth=2 * rcParams["lines.linewidth"], zorder=4)
         ax.plot(x, y, "o-", markersize=0.45 * small(), **marks)
         ax.plot(x[-1], y[-1], "*", markersize=1.5 * small(), **marks)
+    if "bend_x" in result:
+        ax.plot([x[0], result["bend_x"], x[-1]], [y[0], result["bend_y"], y[-1]], ":", color="white", zorder=3)
+        ax.plot(result["bend_x"], result["bend_y"], "D", markersize=0.7 * small(), **marks)
 
 
 def _label_lines(ax: Axes, lines: Any, texts: Sequence[str], path: np.ndarray) -> None:

@@ -1,12 +1,15 @@
-"""The Hessian's spectral density and extreme eigenvalues."""
+"""Curvature: the spectral density with the extreme eigenvalues, and values by layer."""
 
+import json
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-from .style import axes_or_new
+from .style import COLOURS, axes_or_new, figure, figure_width
+from .text import em, literal
 from .text import label as users_label
 
 
@@ -39,8 +42,33 @@ def spectrum(
                 "transform": ax.get_xaxis_transform(),
             }
             ax.plot(values[chosen], np.full(chosen.sum(), 0.03), "^", label=name, **marks)
-    ax.set_xlabel(f"eigenvalue of the Hessian over {result.sizes['parameter']:,} parameters")
+    ax.set_xlabel(f"eigenvalue of the {_matrix(result)} over {result.sizes['parameter']:,} parameters")
     if "unfinished" in result.attrs:
         ax.set_title("unfinished")
     ax.legend(frameon=False)
     return ax
+
+
+def _matrix(result: xr.Dataset) -> str:
+    return "Gauss-Newton matrix" if json.loads(result.attrs["settings"]).get("matrix") == "gauss_newton" else "Hessian"
+
+
+def layers(result: xr.Dataset, *, width: float | None = None) -> Figure:
+    """Each layer's top eigenvalue and, with two standard errors, its trace, from `curvature_by_layer`."""
+    rows, shown = np.arange(result.sizes["layer"]), ["largest", *["trace"] * bool(result["trace"].notnull().any())]
+    sheet = figure(figure_width(width), (1.4 * len(rows) + 6) * em())
+    axes = sheet.subplots(1, len(shown), sharey=True, squeeze=False)[0]
+    for ax, name in zip(axes, shown, strict=True):
+        values, error = result[name].values, 2 * result["trace_stderr"].values if name == "trace" else None
+        ax.errorbar(values, rows, xerr=error, fmt="o", color=COLOURS[0], markersize=3)
+        for row in rows[np.isnan(values)]:
+            reason = "not converged" if result["products"][row] else "not computed"
+            ax.text(0.5, row, reason, transform=ax.get_yaxis_transform(), ha="center", va="center", color="0.4")
+        known = values[~np.isnan(values)]
+        is_wide = known.size and known.min() > 0 and known.max() > 30 * known.min()
+        ax.set(xlabel="top eigenvalue" if name == "largest" else "trace", xscale="log" if is_wide else "linear")
+        ax.grid(axis="y", color="0.9")
+    axes[0].set_yticks(rows, list(map(literal, result["layer"].values)))
+    axes[0].set_ylim(len(rows) - 0.5, -0.5)
+    sheet.suptitle(f"Each layer's block of the {_matrix(result)}", size="medium")
+    return sheet

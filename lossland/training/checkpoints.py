@@ -1,7 +1,7 @@
 """A trained net with all that is needed to use it, and its safetensors file."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,6 +38,7 @@ class Checkpoint:
     """`loss` holds the architecture and the preprocessing; `losses` has one entry a training step.
 
     `training` says how it was trained, and `optimiser` holds the optimiser's arrays while that is unfinished.
+    `records` has what `train` recorded, with a row for each of `records["step"]`.
     """
 
     loss: Objective
@@ -47,6 +48,7 @@ class Checkpoint:
     snapshots: Sequence[Snapshot] = ()
     training: dict[str, Any] = field(default_factory=dict)
     optimiser: Sequence[Tensor] = ()
+    records: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def net(self) -> Any:
@@ -81,6 +83,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: FilePath) -> None:
         "losses": checkpoint.losses,
         "snapshots": {str(step): {"params": p, "state": s} for step, p, s in checkpoint.snapshots},
         "optimiser": list(checkpoint.optimiser),
+        "records": list(checkpoint.records.values()),
     }
     # safetensors silently scrambles an array that is not C-contiguous.
     pairs = zip(trees.leaves(content), trees.numbers(content), strict=True)
@@ -95,6 +98,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: FilePath) -> None:
         "inputs": {"typical": loss.typical, "features": loss.features, "classes": loss.classes},
         "snapshots": [snapshot.step for snapshot in checkpoint.snapshots],
         "training": checkpoint.training,
+        "records": list(checkpoint.records),
     }
     if catalogue.has_own_code(header["net"]):
         header["signature"] = signature_of(loss.net, checkpoint.params, checkpoint.state, checkpoint.training)
@@ -207,4 +211,5 @@ def _from_ours(tensors: dict[str, np.ndarray], header: dict[str, Any], loss: Obj
         snapshots=[Snapshot(step, *weights(f"snapshots/{step}/")) for step in header["snapshots"]],
         training=header["training"],
         optimiser=[tensors[f"optimiser/{index}"] for index in range(optimiser_size)],
+        records={name: tensors[f"records/{index}"] for index, name in enumerate(header.get("records", ()))},
     )

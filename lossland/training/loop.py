@@ -3,10 +3,11 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,6 +29,7 @@ from .checkpoints import Checkpoint, Snapshot, check_checkpoint_name, read_run, 
 from .objective import Objective
 from .order import Order
 from .recipes import Recipe
+from .recording import STEP, Recorder
 from .running import continued, scanned, snapshot_steps
 from .steps import TracedRun
 
@@ -45,6 +47,8 @@ def train(
     *,
     depth: Whole | None = None,
     snapshots: int = 0,
+    record: Mapping[str, Any] | None = None,
+    every: int = 10,
     out: FilePath | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -54,6 +58,10 @@ def train(
     `snapshots` keeps that many evenly spaced states, the first and the last among them. With `out`, the
     run is saved as it goes and the same call continues it. With `depth`, the net that is trained and
     returned is `loss.net.at_depth(depth)`. A diverged run ends with NaN weights.
+
+    `record` names measures, which are taken at step 0 and after each `every` steps, and go into the result's `records`.
+    A measure is `Sharpness`, or any pure function from a `Moment` to an array or a dict of arrays. One that needs a
+    memory has `start(moment)`, which gives the first, and is called as `values, memory = measure(moment, memory)`.
 
     Under `jit` or `vmap`, as in `sweep`, the whole run is one `scan`; the key, `depth`, the branch scale, the
     learning rate, the weight decay and the settings of an optax optimiser may then be traced.
@@ -68,12 +76,15 @@ def train(
         loss = replace(loss, net=loss.net.at_depth(depth))
     order = Order(length(data), min(recipe.batch_size, length(data)), recipe.steps)
     loss.check_targets(data)
-    traced = None if is_inside_trace([key, data]) else TracedRun(loss, recipe, key, shapes_of(data, order.batch_size))
-    if traced is None or is_inside_trace([traced.start.constants, traced.step.constants]):
+    recorder, batch = Recorder(record, every) if record else None, shapes_of(data, order.batch_size)
+    traced = None if is_inside_trace([key, data]) else TracedRun(loss, recipe, key, batch, recorder)
+    if traced is None or is_inside_trace([part.constants for part in traced.parts]):
         if snapshots or out is not None:
             raise LosslandError("a traced run can neither keep snapshots nor write to out")
-        return scanned(loss, data, recipe, key, order)
+        return scanned(loss, data, recipe, key, order, recorder)
     blank = _blank(loss, data, recipe, key, snapshots)
+    if recorder is not None:
+        blank.training.update(records=list(traced.measure.outputs[0]), every=every)
 
     def identity() -> object:
         return traced.digests and (traced.digests, loss.typical, loss.features, loss.classes)
@@ -86,14 +97,12 @@ def train(
         progress_bar("training", recipe.steps, len(journal.work.losses), progress) as advance,
         out_of_memory_means("training depends on the batch size, so choose a smaller one in the recipe"),
     ):
-        if out is not None and _runs_own_code(loss, recipe):
+        if out is not None and (recorder or _runs_own_code(loss, recipe)):
             _check_same_code(journal, traced, partial(from_step_of, blank))
         left, detail = recipe.steps - len(journal.work.losses), f"{_outline(loss)}, {recipe.steps:,} steps"
         if not left:
             cache.note_found(journal.path, "trained net")
-        elif cache.is_only_planned(
-            journal.path, "trained net", detail, lambda: [cache.Cost(traced.step.program, left)]
-        ):
+        elif cache.is_only_planned(journal.path, "trained net", detail, partial(_costs, traced, left)):
             return _stand_in(blank, traced)
         else:
             for run in from_step_of(journal.work):
@@ -153,13 +162,20 @@ def _check_same_code(
     else:
         is_same = True
     if not is_same:
-        raise refusal(journal.path or "", "changed: the code of the net, the loss, the optimiser or the schedule")
+        raise refusal(
+            journal.path or "", "changed: the code of the net, the loss, the optimiser, the schedule or a measure"
+        )
     journal.work = replace(journal.work, training=journal.work.training | {_PROGRAMS: known | {label: traced.digests}})
 
 
 def _outline(loss: Objective) -> str:
     sizes = [f"{name} {getattr(loss.net, name)}" for name in ("depth", "width", "sizes") if hasattr(loss.net, name)]
     return ", ".join([type(loss.net).__name__, *sizes])
+
+
+def _costs(traced: TracedRun, steps: int) -> list[cache.Cost]:
+    measures = [cache.Cost(traced.measure.program, steps / traced.recorder.every)] if traced.recorder else []
+    return [cache.Cost(traced.step.program, steps), *measures]
 
 
 def _stand_in(blank: Checkpoint, traced: TracedRun) -> Checkpoint:
@@ -171,4 +187,9 @@ def _stand_in(blank: Checkpoint, traced: TracedRun) -> Checkpoint:
         return jax.tree.map(lambda like: (0.1 * rng.random(like.shape, np.float32)).astype(like.dtype), shapes)
 
     snapshots = [Snapshot(step, *weights()) for step in sorted(snapshot_steps(steps, blank.training["snapshots"]))]
-    return Checkpoint(blank.loss, *weights(), np.ones(steps, np.float32), snapshots, blank.training)
+    run = Checkpoint(blank.loss, *weights(), np.ones(steps, np.float32), snapshots, blank.training)
+    if traced.recorder is None:
+        return run
+    due = np.arange(0, steps + 1, traced.recorder.every)
+    records = {name: np.ones((len(due), *like.shape), like.dtype) for name, like in traced.measure.outputs[0].items()}
+    return replace(run, records=records | {STEP: due})

@@ -12,9 +12,10 @@ import optax
 from jax import Array
 
 from ..engine.losses import SAMPLE_WEIGHT
+from ..engine.outputs import mark_outputs
 from ..errors import LosslandError, check_choice
 from ..nets import Net
-from ..nets.protocol import calibrated, shapes_of, training_pass
+from ..nets.protocol import calibrated, is_statistics, shapes_of, training_pass
 from ..params.trees import PyTree, Tensor
 from .units import check_units, typical_sizes
 
@@ -86,16 +87,16 @@ class Objective:
         return (x - mean) / std
 
     def __call__(self, params: PyTree, batch: tuple[Tensor, Tensor], state: PyTree = None) -> dict[str, Array]:
-        return self.score(self.net.apply(params, self.prepare(batch[0]), state), batch[1])
+        return self.score(mark_outputs(self.net.apply(params, self.prepare(batch[0]), state)), batch[1])
 
     def in_training(self, params: PyTree, batch: Sequence[Array], state: PyTree, key: Array) -> tuple[Array, PyTree]:
         """The batch's mean loss in training mode, and the new state."""
         outputs, state = training_pass(self.net, params, self.prepare(batch[0]), state, key)
-        return mean_loss(self.score(outputs, batch[1])), state
+        return mean_loss(self.score(mark_outputs(outputs), batch[1])), state
 
     def calibrate(self, params: PyTree, batch: tuple[Tensor, Tensor], state: PyTree = None) -> PyTree:
         """The running statistics that this batch has under these parameters. `state` gives any other state."""
-        if hasattr(self.net, "calibrate") and state is None:
+        if hasattr(self.net, "calibrate") and all(map(is_statistics, jax.tree.leaves(state, is_leaf=is_statistics))):
             return self.net.calibrate(params, self.prepare(batch[0]))
         return calibrated(self.net, params, self.prepare(batch[0]), state)
 

@@ -30,11 +30,13 @@ def signature_of(net: Net, params: PyTree, state: PyTree, training: dict[str, An
 
 
 def _example(net: Net, training: dict[str, Any]) -> Any:
+    if hasattr(type(net), "example") or isinstance(net, Linen):
+        return net.example  # type: ignore[attr-defined]
     if "input_shape" in training:
         return np.zeros((1, *training["input_shape"]), training.get("input_type", "float32"))
     if isinstance(net, DeepMLP | ConvNet):
         return np.zeros((1, net.inputs) if isinstance(net, DeepMLP) else (1, 8, 8, net.channels))
-    return net.example if isinstance(net, Linen) else None
+    return None
 
 
 def check_signature(stored: list[float], net: Net, params: PyTree, state: PyTree, training: dict[str, Any]) -> None:

@@ -20,6 +20,7 @@ from ..params import trees
 from ..params.trees import PyTree, Whole
 from .objective import Objective
 from .recipes import Recipe, crop_and_flip
+from .recording import Moment, Recorder
 
 # By default XLA's CPU backend gives convolutions to YNNPACK, which in jaxlib 0.10 runs most of them on one core.
 _EIGEN_CONVOLUTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
@@ -61,11 +62,22 @@ def step(
 
 
 class TracedRun:
-    """A run's start and its step. A user's code is traced at every call, so equal runs are known by their programs."""
+    """A user's code is traced at every call, so equal runs are known by their programs.
 
-    def __init__(self, loss: Objective, recipe: Recipe, key: Array, batch: BatchShapes) -> None:
+    If it records anything, `measure` is the recorder, and `remember` gives its first memories.
+    """
+
+    def __init__(
+        self, loss: Objective, recipe: Recipe, key: Array, batch: BatchShapes, recorder: Recorder | None
+    ) -> None:
         self.start = Traced(partial(start, loss, recipe), key)
         self.step = Traced(partial(step, loss, recipe), self.start.outputs, list(batch), key, np.int32(0))
+        self.recorder, self.parts = recorder, [self.start, self.step]
+        if recorder is not None:
+            moment = Moment(np.int32(0), *self.start.outputs)  # type: ignore[arg-type]
+            self.remember = Traced(recorder.start, moment)
+            self.measure = Traced(recorder, moment, self.remember.outputs)
+            self.parts += [self.remember, self.measure]
 
     @cached_property
     def _identity(self) -> Hashable:
@@ -82,8 +94,8 @@ class TracedRun:
     @property
     def digests(self) -> list[str] | None:
         """None if the run calls Python back, which no hash shows."""
-        parts = self.start, self.step
-        return None if any(programs.calls_back(one.program) for one in parts) else [one.digest for one in parts]
+        is_pure = not any(programs.calls_back(one.program) for one in self.parts)
+        return [one.digest for one in self.parts] if is_pure else None
 
     def steps(self, trainee: Trainee, block: Block, key: Array, first: Whole) -> tuple[Trainee, Array]:
         """A step for each of the block's batches, numbered from `first`, and their losses."""

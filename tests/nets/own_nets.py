@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 BASIC, BOTTLENECK, HIGHWAY = (
-    f"{EXAMPLES / name}" for name in ("basic_block.py:branch", "bottleneck.py:Bottleneck", "highway.py:highway")
+    f"{EXAMPLES / name}"
+    for name in ("basic_block.py:branch", "bottleneck_block.py:Bottleneck", "highway_block.py:highway")
 )
 
 

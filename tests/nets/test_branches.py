@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("broadcasting")
 TAKE_A_BRANCH = [name for name in QUESTIONS if hasattr(Experiment.find(name).preset("smoke"), "branch")]
 
 
-@pytest.mark.parametrize("name", ["basic_block", "bottleneck", "highway"])
+@pytest.mark.parametrize("name", ["basic_block", "bottleneck_block", "highway_block"])
 def test_a_block_takes_at_most_20_lines(name):
     assert len((EXAMPLES / f"{name}.py").read_text().splitlines()) <= 20
 
@@ -79,7 +79,7 @@ def test_a_flax_branchs_frozen_statistics_mix_no_examples(key, rng):
         (lambda: Block(branch=nn.Dense(5)), r"an array like its shortcut, \(2, 4, 4, 4\); got \(2, 4, 4, 5\)"),
         (lambda: Block(branch=(lambda key, width: {}, lambda params, z, state: z)), "must give .params, state."),
         (lambda: Block.around("nowhere.py:branch"), "no such file"),
-        (lambda: Block.around(str(EXAMPLES / "highway.py")), "must be FILE.py:NAME"),
+        (lambda: Block.around(str(EXAMPLES / "highway_block.py")), "must be FILE.py:NAME"),
     ],
 )
 def test_a_branch_that_does_not_fit_is_refused(make, message, key):
@@ -115,5 +115,5 @@ def test_an_experiment_gives_our_numbers_with_our_block_as_a_file(name, cli, qui
 @pytest.mark.parametrize("name", TAKE_A_BRANCH)
 def test_each_experiment_of_plain_and_residual_nets_takes_a_branch(name, cli, quickly):
     cli(f"run {name} --preset smoke --seeds {2 if name == 'shattered' else 1} --branch", BOTTLENECK)
-    assert "the branch bottleneck.py:Bottleneck" in Path(f"results/{name}.txt").read_text()
+    assert "the branch bottleneck_block.py:Bottleneck" in Path(f"results/{name}.txt").read_text()
     assert str(EXAMPLES) not in ll.load(f"results/{name}.nc").attrs["settings"]
