@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 # Installed without their own requirements, which would replace that PyTorch.
 PEERS := pyhessian curvlinops-for-pytorch backpack-for-pytorch einconv einops linear_operator tqdm unfoldNd
 
-.PHONY: demo test test-slow test-paper test-oldest lint figures figures-li2018 bench torch
+.PHONY: demo test test-slow test-paper test-oldest lint docs figures figures-li2018 bench torch
 
 demo: $(VENV)/.installed
 	$(BIN)/lossland run quickstart
@@ -30,6 +30,9 @@ lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m tools.api_pages
 
 # Li et al.'s nets, with CIFAR-10 under the flag that is given.
 reference = $(if $(LOSSLAND_REFERENCE_DATA),--checkpoints "$(LOSSLAND_REFERENCE_DATA)/li2018" \

@@ -23,6 +23,8 @@ BENCHMARKS = {
     "gradient_sweep": "training",
     "training_sweep": "training",
     "eigenvalues": "eigenvalues",
+    "sharpness": "sharpness",
+    "matching": "matching",
     "language_model": "language_model",
     "coverage": "coverage",
 }

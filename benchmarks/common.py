@@ -15,8 +15,9 @@ import torch
 from lossland.experiments.li_pair import LI_PREPROCESSING
 
 import lossland as ll
+from lossland.store import torch_names
 
-from .torch_nets import ResMLP
+from .torch_nets import ResMLP, ResNet
 
 REPEATS = 3
 ON_GPU = jax.default_backend() == "gpu"
@@ -86,7 +87,19 @@ def mlp_twins() -> tuple[ll.Checkpoint, ResMLP, Any]:
     """A trained 56-layer residual MLP, the same net in PyTorch, and the digits."""
     data = ll.load_data("digits").train
     loss = ll.Objective(ll.nets.named("resmlp56", (8, 8, 1), 10)).standardised(data[0])
-    ours, twin = ll.train(loss, data, ll.Recipe(steps=300), jax.random.key(0)), ResMLP(56).eval()
+    ours = ll.train(loss, data, ll.Recipe(steps=300), jax.random.key(0))
+    return ours, mlp_twin(ours.net, ours.params, ours.state), data
+
+
+def resnet_twin(net: Any, params: Any, state: Any) -> ResNet:
+    twin, tensors = ResNet(net.depth).eval(), torch_names.to_torch(params, torch_names.parameter_names(net))
+    tensors |= torch_names.to_torch(state, torch_names.statistic_names(net))
+    twin.load_state_dict({name: torch.tensor(tensor) for name, tensor in tensors.items()})
+    return twin.to(TORCH_DEVICE)
+
+
+def mlp_twin(net: Any, params: Any, state: Any) -> ResMLP:
+    twin = ResMLP(net.depth).eval()
 
     def copy(pair: Any, params: Any, state: Any, count: int, block: Any = ...) -> None:
         norm, statistics = params[f"norm{count}"], state[f"norm{count}"]
@@ -100,13 +113,13 @@ def mlp_twins() -> tuple[ll.Checkpoint, ResMLP, Any]:
         for name, source in sources.items():
             getattr(pair[1], name).data = torch.tensor(np.array(source[block]))
 
-    copy(twin.stem, ours.params["stem"], ours.state["stem"], 1)
+    copy(twin.stem, params["stem"], state["stem"], 1)
     for block, branch in enumerate(twin.branches):
         for count, pair in [(1, branch[0]), (2, branch[2])]:
-            copy(pair, ours.params["blocks"], ours.state["blocks"], count, block)
-    head = ours.params["head"]["output"]
+            copy(pair, params["blocks"], state["blocks"], count, block)
+    head = params["head"]["output"]
     twin.head.weight.data, twin.head.bias.data = (
         torch.tensor(np.array(head.weight).T),
         torch.tensor(np.array(head.bias)),
     )
-    return ours, twin.to(TORCH_DEVICE), data
+    return twin.to(TORCH_DEVICE)

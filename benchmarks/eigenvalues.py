@@ -18,10 +18,8 @@ from pyhessian import hessian
 from scipy.sparse.linalg import eigsh
 
 import lossland as ll
-from lossland.store import torch_names
 
-from .common import ON_GPU, REPEATS, TORCH_DEVICE, as_torch, cifar, mlp_twins, report, seconds
-from .torch_nets import ResNet
+from .common import ON_GPU, REPEATS, as_torch, cifar, mlp_twins, report, resnet_twin, seconds
 
 TOLERANCES = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5)
 Solver = Callable[[float, int], float]
@@ -75,8 +73,6 @@ def _compare(title: str, net: ll.Checkpoint, twin: Any, data: Any) -> None:
 def eigenvalues() -> None:
     _compare("the 56-layer MLP, 1,536 examples", *mlp_twins())
     loss = ll.Objective(ll.nets.named("resnet20", (32, 32, 3), 10), **LI_PREPROCESSING)
-    net, twin = ll.train(loss, cifar(), ll.Recipe(steps=60, batch_size=32), jax.random.key(0)), ResNet(20).eval()
-    tensors = torch_names.to_torch(net.params, torch_names.parameter_names(net.net))
-    tensors |= torch_names.to_torch(net.state, torch_names.statistic_names(net.net))
-    twin.load_state_dict({name: torch.tensor(tensor) for name, tensor in tensors.items()})
-    _compare("ResNet-20, 128 images", net, twin.to(TORCH_DEVICE), tuple(array[:128] for array in cifar()))
+    net = ll.train(loss, cifar(), ll.Recipe(steps=60, batch_size=32), jax.random.key(0))
+    twin = resnet_twin(net.net, net.params, net.state)
+    _compare("ResNet-20, 128 images", net, twin, tuple(array[:128] for array in cifar()))

@@ -33,7 +33,7 @@ def logits(params: Params, ids: jax.Array, mask: jax.Array) -> jax.Array:
         return z @ params[f"transformer.{name}.weight"] + params[f"transformer.{name}.bias"]
 
     def norm(name: str, z: jax.Array) -> jax.Array:
-        unit = jax.nn.standardize(z, epsilon=1e-5, algorithm="stable")
+        unit = (z - z.mean(-1, keepdims=True)) * jax.lax.rsqrt(z.var(-1, keepdims=True) + 1e-5)
         return unit * params[f"transformer.{name}.weight"] + params[f"transformer.{name}.bias"]
 
     embedding, positions = params["transformer.wte.weight"], jnp.maximum(jnp.cumsum(mask, axis=1) - 1, 0)
@@ -105,7 +105,7 @@ def draw(result: xr.Dataset, width: float | None = None) -> Any:
         layers.plot(result.layer, result.gradient.sel(part=part), marker=marker, ms=3, color=colour, label=part)
     layers.set(xlabel="layer", ylabel="gradient norm", xticks=result.layer, ylim=(0, 1.5 * result.gradient.max()))
     layers.legend(frameon=False, ncols=2, loc="upper center", columnspacing=1, handlelength=1)
-    ll.plot.letter([plane, layers], ["distilgpt2, sampled", f"top eigenvalue {result.top_eigenvalue:,.0f}"])
+    ll.plot.letter([plane, layers], ["distilgpt2", f"gradients\nthe top eigenvalue is {result.top_eigenvalue:,.0f}"])
     return figure
 
 

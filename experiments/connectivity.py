@@ -35,17 +35,17 @@ class Config(BranchStudy):
     """Tried at the middle width."""
     widths: tuple[int, ...] = (16, 64, 256)
     """Tried at the middle depth."""
-    recipe: ll.Recipe = ll.Recipe(steps=1000)
-    """For each end. A curve's bend takes the same at --curve-rate."""
+    recipe: ll.Recipe = ll.Recipe(steps=1000, weight_decay=3e-3)
+    """For each end, and at --curve-rate for a bend. The decay removes the first weights, which no order can match."""
     curve_rate: float = 0.1
     hidden: tuple[int, ...] = (512, 512, 512)
     """Of Ainsworth et al.'s wide MLP, which has no normalisation."""
-    mlp_recipe: ll.Recipe = ll.Recipe(600, learning_rate=1e-3, optimiser="adam", weight_decay=0.0, clip=None)
+    mlp_recipe: ll.Recipe = recipe
     fitted_loss: float = 0.05
     """A net whose training loss ends above this is at no minimum, and is compared with nothing."""
     points: int = 25
     partly: bool = False
-    """Leave the units of your own branch that cannot be followed as they are. Matched barriers are then upper bounds."""
+    """Leave those units of your own branch unmatched that cannot be followed."""
 
 
 PRESETS = {
@@ -65,7 +65,7 @@ PRESETS = {
         widths=(8, 16, 64),
         recipe=replace(LI_RECIPE, steps=LI_RECIPE.steps // 2),
         curve_rate=0.03,
-        mlp_recipe=replace(Config.mlp_recipe, steps=10_000, batch_size=500),
+        mlp_recipe=ll.Recipe(10_000, 500, 1e-3, "adam", weight_decay=0.0, schedule="constant", clip=None),
         fitted_loss=0.5,
         **CIFAR,
     ),
@@ -201,6 +201,7 @@ def _barriers(result: xr.Dataset, width: float | None) -> ll.Plate:
 
 def _one_pair(result: xr.Dataset, width: float | None) -> ll.Plate:
     config = ll.settings(result)
+    hidden = ", ".join(map(str, config["hidden"]))
     figure, (lines, plane) = ll.plot.panels(1, 2, width=width, least=17, aspect=0.85, extra=2)
     bands(result.mlp_loss.sel(route=list(ROUTES[:2])), lines, "route", ylabel="training loss")
     lines.set_xlabel("first (0) to second (1) net")
@@ -209,7 +210,7 @@ def _one_pair(result: xr.Dataset, width: float | None) -> ll.Plate:
     legend(figure, lines)
     ll.plot.letter([lines, plane], ["wide MLPs", "a curve's plane"])
     caption = (
-        f"(a) Between two MLPs with hidden layers of {', '.join(map(str, config['hidden']))} units. {over_seeds(result)} "
+        f"(a) Between two MLPs with hidden layers of {hidden} units. {over_seeds(result)} "
         f"(b) The plane through two residual {subject(result)}, of depth {_middle(config['depths'])} and width "
         f"{_middle(config['widths'])}, and through the bend (a diamond) of the curve between them."
     )

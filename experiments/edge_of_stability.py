@@ -1,4 +1,4 @@
-"""Cohen et al.: in full-batch training, sharpness rises to the optimiser's limit and stays. What do shortcuts change?"""
+"""Cohen et al.: in full-batch training, sharpness rises to the optimiser's limit. What do shortcuts change?"""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -109,7 +109,7 @@ class Halved:
 
 
 def _tracked(loss: Any, data: Any, method: Method, rate: float, steps: int, count: int, key: jax.Array) -> Any:
-    sharpness = ll.Sharpness(loss, data, in_training=True, preconditioner=method.preconditioner, tol=TOLERANCE)
+    sharpness = ll.Sharpness(loss, data, preconditioner=method.preconditioner, tol=TOLERANCE)
     recipe = ll.Recipe(steps, len(data[1]), optimiser=method.optimiser(rate))
     return ll.train(loss, data, recipe, key, record={"sharpness": sharpness}, every=max(1, steps // max(count, 1)))
 
@@ -153,7 +153,7 @@ def _settled(values: xr.DataArray, along: str) -> xr.DataArray:
 
 
 def _of_deep_nets(result: xr.Dataset) -> xr.Dataset:
-    """For each net, depth and seed. `edge` is at the rate of the grid that is nearest half of the largest usable one."""
+    """For each net, depth and seed. `edge` is at the grid's rate that is nearest half of the largest usable one."""
     largest = result.rate.where(result.deep_loss < USABLE * result.guess_loss).max("rate")
     distance = xr.ufuncs.abs(xr.ufuncs.log(result.rate / largest.fillna(1) * 2))
     edge = (_settled(result.deep_sharpness, "moment") * result.rate / 2).isel(rate=distance.argmin("rate"), drop=True)
@@ -236,8 +236,8 @@ def _by_depth(result: xr.Dataset, width: float | None) -> ll.Plate:
     config = ll.settings(result)
     blocks = "" if config["branch"] else " They have tanh and no normalisation."
     caption = (
-        f"Gradient descent on {subject(result)}, for {config['deep_steps']:,} steps.{blocks} The scaled net divides its "
-        f"branches by the root of their number. A rate is usable if the loss ends under {USABLE:.0%} of the best "
+        f"Gradient descent on {subject(result)}, for {config['deep_steps']:,} steps.{blocks} The scaled net divides "
+        f"its branches by the root of their number. A rate is usable if the loss ends under {USABLE:.0%} of the best "
         f"guess's. {over_seeds(result)}"
     )
     return ll.Plate(figure, caption)

@@ -16,8 +16,9 @@ _TAIL = 0.025
 
 
 class Claim(NamedTuple):
-    """`holds` only if it is supported. `interval` is the mean's 95% confidence interval, or for `always` the range.
+    """A statement about a study, with its measurement and its verdict.
 
+    It `holds` only if it is supported. `interval` is the mean's 95% confidence interval, or for `always` the range.
     `basis` says what the error is taken over, and `repeats` counts those. It is None for a single measurement.
     """
 
@@ -43,7 +44,11 @@ class Claim(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """One measurement of given nets, with its own standard error, which is over what `basis` names."""
+    """One measurement of given nets, with its own standard error, which is over what `basis` names.
+
+    >>> ll.claims.above("The basin is wider.", ll.claims.Measured(0.15, 0.001, "the sample"), 0).holds
+    True
+    """
 
     value: float
     stderr: float
@@ -113,24 +118,39 @@ def above(claim: str, samples: Samples, bound: float, *, over: str = "seeds") ->
     `samples` has one value a seed; to compare two nets, give their difference seed by seed. True and False count as
     a share, with an exact interval. With fewer than five values, or one that is not finite, a claim is undecided.
     For given nets, `over` names what the values are independent repeats of, or `samples` is one `Measured`.
+
+    >>> ll.claims.above("Shortcuts widen the basin.", [0.2, 0.3, 0.25, 0.3, 0.2], 0).verdict
+    'supported'
     """
     return _between(claim, samples, over, bound, np.inf, f"> {bound:g}")
 
 
 def below(claim: str, samples: Samples, bound: float, *, over: str = "seeds") -> Claim:
-    """As `above`, for a mean under `bound`."""
+    """As `above`, for a mean under `bound`.
+
+    >>> ll.claims.below("The error falls.", [-0.1, 0.2, -0.3, 0.1, 0.0], 0).verdict
+    'undecided'
+    """
     return _between(claim, samples, over, -np.inf, bound, f"< {bound:g}")
 
 
 def near(claim: str, samples: Samples, target: float, tolerance: float, *, over: str = "seeds") -> Claim:
-    """A test of equivalence: supported if the whole interval is within `tolerance` of `target`. See `above`."""
+    """A test of equivalence: supported if the whole interval is within `tolerance` of `target`. See `above`.
+
+    >>> ll.claims.near("The ratio is about 1.", [1.5, 1.6, 1.4, 1.5, 1.55], 1, 0.1).verdict
+    'contradicted'
+    """
     return _between(claim, samples, over, target - tolerance, target + tolerance, f"{target:g} ± {tolerance:.2g}")
 
 
 def always(
     claim: str, samples: ArrayLike, *, least: float = -np.inf, most: float = np.inf, over: str = "seeds"
 ) -> Claim:
-    """A statement about the runs that were made: supported if all are within the bounds, and contradicted by one."""
+    """A statement about the runs that were made: supported if all are within the bounds, and contradicted by one.
+
+    >>> ll.claims.always("Every net fits.", [0.01, 0.02, 0.0, 0.01, 0.03], most=0.05).holds
+    True
+    """
     values, repeats = np.asarray(samples, float), _repeats(samples)
     mean, error = _mean_and_error(values)
     extremes = (float(values.min()), float(values.max())) if np.isfinite(mean) else (np.nan, np.nan)

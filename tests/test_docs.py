@@ -1,14 +1,19 @@
+import doctest
 import re
 import shlex
+from inspect import isfunction
+from operator import attrgetter
 from pathlib import Path
 
 import jax
 import pytest
+from matplotlib import pyplot
 
 import lossland as ll
+from tools import api_pages
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page):
@@ -48,6 +53,27 @@ def test_the_manuals_study_is_the_example_and_runs(cli):
     assert ll.load("results/width_study.nc").basin.shape == (2, 2) and Path("results/width_study.png").exists()
 
 
-def test_the_api_page_has_every_public_name():
-    text = (ROOT / "docs/api.md").read_text()
-    assert [name for name in ll.__all__ if f"ll.{name}" not in text] == []
+def test_the_api_pages_are_made_from_todays_docstrings():
+    assert {path: path.read_text() for path in api_pages.pages()} == api_pages.pages(), "run `make docs`"
+    assert {name for _, names in api_pages.PAGES.values() for name in names.split()} == set(ll.__all__)
+
+
+def test_every_public_function_has_an_example():
+    things = {name: attrgetter(name)(ll) for page in api_pages.PAGES for name in api_pages.names_on(page)}
+    # These two need a download.
+    assert [name for name, one in things.items() if isfunction(one) and ">>> " not in one.__doc__] == [
+        "fetch",
+        "fetched",
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", api_pages.PAGES)
+def test_the_examples_in_the_docstrings_give_what_they_show(page, cli, broadcasting, quickly):
+    exec(api_pages.SETUP, names := {})
+    runner, report = doctest.DocTestRunner(verbose=False), []
+    for name in api_pages.names_on(page):
+        text = attrgetter(name)(ll).__doc__ or ""
+        runner.run(doctest.DocTestParser().get_doctest(text, names, name, None, None), out=report.append)
+        pyplot.close("all")
+    assert runner.tries and not runner.failures, "".join(report)

@@ -1,6 +1,6 @@
 """`lossland line`, `plane` and `path`: the loss between checkpoints, and along training."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -37,14 +37,20 @@ class _Through(Checkpoints, Sampling):
                     f"{path} has another loss, mean or std than {self.checkpoints[0]}, so no one loss holds for both; "
                     "train them on the same examples"
                 )
-        return self.subject_of(first), [first, *others]
+        subject = self.subject_of(first)
+        # Statistics and bends are fitted, so they never see the test split.
+        on_training_split = (
+            subject if self.split == "train" else replace(self, split="train", examples=None).subject_of(first)
+        )
+        self._training_data = on_training_split.data
+        return subject, [first, *others]
 
     def _compute(self, surface: Any, subject: Subject, y: str | None = None) -> Any:
         from ..landscape.states import between_models
 
         options = self.running() | self.sampling(subject, self.seed) | parse_grid(self.x, y)
         if self.statistics == "recomputed":
-            options["state"] = between_models(subject.loss, subject.params, subject.state, subject.data)
+            options["state"] = between_models(subject.loss, subject.params, subject.state, self._training_data)
         result = surface(subject.loss, subject.data, points=self.points, **options)
         report(result, self.out)
         return result
@@ -88,10 +94,9 @@ class _Connecting(_Through):
 
         import lossland as ll
 
-        recipe, ends = ll.Recipe(self.bend, learning_rate=self.learning_rate), [model.params for model in models]
-        return ll.bezier_curve(
-            subject.loss, *ends, subject.data, recipe, jax.random.key(self.seed), state=subject.state
-        )
+        recipe, key = ll.Recipe(self.bend, learning_rate=self.learning_rate), jax.random.key(self.seed)
+        first, second = (model.params for model in models)
+        return ll.bezier_curve(subject.loss, first, second, self._training_data, recipe, key, state=subject.state)
 
 
 def _through(models: list[Any]) -> Any:

@@ -54,6 +54,8 @@ class Checkpoints:
     """For a checkpoint with your own branch: that branch, as FILE.py:NAME."""
     item: str | None = None
     """For Orbax's folder: the path of the parameters in it, if it holds them twice."""
+    loss: Literal["cross_entropy", "squared_error"] | None = None
+    """For Orbax's folder: by default cross-entropy."""
     model: str | None = None
     """For a state dict: resnet56, resnet56_noshort or resnet56_option_a, at any depth."""
     mean: tuple[float, ...] | None = None
@@ -104,9 +106,8 @@ class Checkpoints:
     def load(self, path: Path) -> Any:
         import lossland as ll
 
-        stored = ll.load_checkpoint(
-            path, model=self.model, mean=self.mean, std=self.std, item=self.item, **self._own_code
-        )
+        given = {name: getattr(self, name) for name in ("model", "mean", "std", "item", "loss")}
+        stored = ll.load_checkpoint(path, **given, **self._own_code)
         if stored.optimiser:
             message = f"{path} is unfinished: step {len(stored.losses)} of {stored.training['steps']}"
             warnings.warn(message, LosslandWarning, stacklevel=1)
@@ -143,7 +144,19 @@ class Inputs(Checkpoints):
             if self.checkpoint is None or self.data is None:
                 raise LosslandError("give --checkpoint and --data, or --function")
             return self.subject_of(self.load(self.checkpoint))
-        for flag in ("checkpoint", "data", "target", "net", "branch", "item", "model", "mean", "std", "channels"):
+        for flag in (
+            "checkpoint",
+            "data",
+            "target",
+            "net",
+            "branch",
+            "item",
+            "loss",
+            "model",
+            "mean",
+            "std",
+            "channels",
+        ):
             if getattr(self, flag) is not None:
                 raise LosslandError(f"--function gives the model and the data, so --{flag} cannot be used with it")
         if self.split != "train":

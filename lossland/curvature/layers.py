@@ -59,6 +59,9 @@ def curvature_by_layer(
     Layers and `groups` are those of `gradient_norms`, and each layer of a stack counts by itself. The rest is as in
     `spectrum`. The traces add up to the whole matrix's. A value that has not converged is NaN. Each layer costs about
     15 products and one for each probe, and a layer with no more parameters than probes is exact.
+
+    >>> ll.curvature_by_layer(loss, params, data, key=key)["parameters"].values.tolist()
+    [1040, 170]
     """
     check_search(tol, max_products, trace_probes)
     seed, goal = np.asarray(jax.random.key_data(key)), Goal(1, "largest", tol, max_products)

@@ -70,10 +70,7 @@ def _norm(vector: Vector) -> Array:
 
 
 def _mixed(mixture: Array | list, vectors: list[Vector]) -> Vector:
-    return [
-        sum(share * array for share, array in zip(mixture, arrays, strict=True))
-        for arrays in zip(*vectors, strict=True)
-    ]  # type: ignore[misc]
+    return jax.tree.map(lambda *arrays: sum(map(jnp.multiply, mixture, arrays)), *vectors)
 
 
 def _orthonormal(vector: Vector, rows: list[Vector]) -> Vector:

@@ -61,6 +61,9 @@ def curvature_map(
     Arguments are those of `surface` and `spectrum`. Each point starts from its neighbour's eigenvectors, and
     "products" counts its cost. Where the eigenvalues have not converged, all three are NaN. The Gauss-Newton
     matrix of a convex loss has no negative end, so its map has only "loss" and "largest".
+
+    >>> ll.curvature_map(loss, params, data, directions, key=key, x=[0, 1], y=[0, 1])["ratio"].shape
+    (2, 2)
     """
     grid, seed = Grid(x, y), np.asarray(jax.random.key_data(key))
     check_at_least(0, tol=tol)

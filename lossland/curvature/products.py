@@ -15,7 +15,7 @@ from ..engine import programs
 from ..engine.feed import Block
 from ..engine.loops import fold
 from ..engine.losses import BatchLoss, Model, Weights
-from ..engine.outputs import has_mark, with_linear_outputs
+from ..engine.outputs import depends_on_mark, with_linear_outputs
 from ..errors import LosslandError, check_choice, first_line
 from ..params import trees
 from ..params.trees import Whole
@@ -155,7 +155,7 @@ def selection_of(
     slots = tuple(slot for slot in range(len(leaves)) if chosen[slot] and model.trained[slot])
     if not any(math.prod(leaves[slot].shape) for slot in slots):
         raise LosslandError("no trained floating-point parameter is selected")
-    if matrix == "gauss_newton" and not has_mark(loss.program):
+    if matrix == "gauss_newton" and not depends_on_mark(loss.program, sorted(loss.outputs).index("loss")):
         raise LosslandError(
             "the Gauss-Newton matrix depends on where the model ends; in the loss, write logits = "
             "ll.mark_outputs(logits)"

@@ -74,6 +74,10 @@ def spectrum(
 
     A large model needs five vectors for each eigenpair and five more, on the device and sharded like the weights.
     With `out`, work is saved as it goes and the same call continues it. `overwrite` starts afresh.
+
+    >>> found = ll.spectrum(loss, params, data, key=key, k=2)
+    >>> found["largest_converged"].values.tolist()
+    [True, True]
     """
     ends = ends or ("both" if matrix == "hessian" else "largest")
     check_choice("ends", ends, get_args(Ends))
@@ -152,7 +156,11 @@ def _reporting(product: Product, advance: Callable[[int], None]) -> Product:
 def eigen_directions(
     result: xr.Dataset, params: PyTree, end: Literal["largest", "smallest"] = "largest"
 ) -> tuple[PyTree, ...]:
-    """A spectrum's eigenvectors as directions for `surface`. They keep their unit norm."""
+    """A spectrum's eigenvectors as directions for `surface`. They keep their unit norm.
+
+    >>> found = ll.spectrum(loss, params, data, key=key, k=2, ends="largest")
+    >>> steepest = ll.surface(loss, params, data, ll.eigen_directions(found, params), x=axis, y=axis)
+    """
     if not result[f"{end}_converged"].all():
         raise LosslandError(f"the {end} eigenvectors have not all converged; raise max_products")
     found, paths = trees.leaves(params), json.loads(result.attrs["parameters"])

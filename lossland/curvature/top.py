@@ -14,7 +14,7 @@ from ..engine.batches import as_one_example, on_host, shapes_of
 from ..engine.casts import check_casts
 from ..engine.compiling import compiled_around, is_inside_trace
 from ..engine.convolutions import fit_for_loops
-from ..engine.losses import BatchLoss, Loss, Model, Weights
+from ..engine.losses import BatchLoss, Loss, Model
 from ..engine.workers import Precision, matmul_precision
 from ..errors import LosslandError, check_at_least, check_counts
 from ..landscape.directions import still
@@ -27,11 +27,14 @@ from .vectors import Vector, dot
 
 # A warm start gets noise of this size along every direction, so that an eigenvalue which has overtaken its own leaves
 # a residual. Most of the noise lies where a net's Hessian is nearly zero, and goes in about one more product.
-_FRESH_SHARE, _LEAST_WARM_PRODUCTS = 0.2, 3
+_FRESH_SHARE, _LEAST_WARM_PRODUCTS = 0.4, 3
 
 
 class Eigenpair(NamedTuple):
-    """`vector` is a pytree like the parameters, of norm 1. `residual` is |Hv - λv|, and `products` counts the cost."""
+    """What `top_eigenpair` gives.
+
+    `vector` is a pytree like the parameters, of norm 1. `residual` is |Hv - λv|, and `products` counts the cost.
+    """
 
     value: Array
     vector: PyTree
@@ -61,8 +64,13 @@ def top_eigenpair(
     P^-1/2 H P^-1/2, which has the eigenvalues of P^-1 H.
 
     The pair has `converged` when its residual is at most `tol` times its value. If not, the value is a lower bound.
-    A warm start gets a random part, so that it finds an eigenvalue that has overtaken its own. As with any random
-    start, one that is ahead by only a few times `tol` can be missed.
+    A warm start gets a random part, so that it finds an eigenvalue that has overtaken its own. Any random start
+    can miss one that is only just ahead. If that is by 2%, at the default `tol`, it happens in up to a tenth of the warm
+    calls and in fewer cold ones. The odds fall in proportion to `tol`, and each call tries anew.
+
+    >>> pair = ll.top_eigenpair(loss, params, data, key)
+    >>> bool(ll.top_eigenpair(loss, params, data, pair.vector).converged)
+    True
     """
     check_counts(1, max_products=max_products)
     if not isinstance(tol, jax.core.Tracer):
@@ -94,7 +102,7 @@ def top_eigenpair(
 
 
 class _Given(NamedTuple):
-    weights: Weights
+    weights: list[Any]
     batch: list[Array]
     start: Array | list[Array]
     preconditioner: list[Array] | None
@@ -119,7 +127,8 @@ def _search(selection: Selection, loss: BatchLoss, constants: list[Array], given
             multiply = _preconditioned(multiply, space.vector(_per_entry(given.preconditioner, selection, given)))
         start, is_warm = _first_vector(selection, given.start)
         least = jnp.where(is_warm, _LEAST_WARM_PRODUCTS, MIN_STEPS)
-        last = largest_pair(multiply, start, given.tol, jnp.minimum(least, space.dimension), given.max_products)
+        least = jnp.minimum(least, space.dimension)
+        last = largest_pair(multiply, start, given.tol, least, given.max_products)
         vector = space.leaves(last.rows[0])
         return Eigenpair(last.value * last.unit, vector, last.residual * last.unit, last.converged, last.products)
 
@@ -143,7 +152,7 @@ def _first_vector(selection: Selection, start: Array | list[Array]) -> tuple[Vec
     if isinstance(start, list):
         old = [jnp.nan_to_num(array, posinf=0, neginf=0) for array in space.vector(start)]
         # Each call needs other noise, and has no key but the vector itself.
-        bits = jax.lax.bitcast_convert_type(sum(array.sum() for array in old).astype(jnp.float32), jnp.uint32)  # type: ignore[attr-defined]
+        bits = jax.lax.bitcast_convert_type(old[0].sum().astype(jnp.float32), jnp.uint32)
         key = jax.random.fold_in(jax.random.key(0), bits)
     else:
         old, key = [jnp.zeros(piece.shape, space.dtype) for piece in space.pieces], start
@@ -157,6 +166,10 @@ def adam_preconditioner(optimiser_state: PyTree, *, b2: float = 0.999, eps: floa
     """What Adam divides its step by, for `top_eigenpair`. `b2` and `eps` must be those that the optimiser was given.
 
     Adam is unstable where the preconditioned eigenvalue exceeds `(2 + 2*b1) / (1 - b1) / rate`: 38/rate by default.
+
+    >>> adam = optax.adam(1e-3)
+    >>> _, moments = adam.update(jax.grad(lambda p: loss(p, data)["loss"].mean())(params), adam.init(params))
+    >>> pair = ll.top_eigenpair(loss, params, data, key, preconditioner=ll.adam_preconditioner(moments))
     """
 
     def is_adam(node: Any) -> bool:

@@ -46,6 +46,9 @@ def load_data(
 
     `channels` says where the channel axis is, when the shape does not. `target` names a table's column to predict.
     Pass the training data's `features` and `classes` to order the columns and number the labels as they were there.
+
+    >>> [array.shape for array in ll.load_data("digits").test]
+    [(261, 8, 8, 1), (261,)]
     """
     if source == "digits" and target is None:
         return _digits()

@@ -28,6 +28,9 @@ def input_gradients(
     `xs` is an array or a list of examples, which are taken as floats. It may also be any other pytree of arrays that
     share their first axis. Then whole numbers, such as masks and labels, reach `f` as they are, and their gradient is
     None. Tokens have no gradient: give their embeddings.
+
+    >>> ll.input_gradients(lambda x: x["z"] ** 2 * x["count"], {"z": np.array([1.0, 2]), "count": np.array([1, 3])})
+    {'count': None, 'z': Array([ 2., 12.], dtype=float32)}
     """
     check_counts(1, batch_size=batch_size)
     inputs, structure = _flattened(xs)

@@ -20,6 +20,9 @@ def gradient_norms(gradient: PyTree, groups: Groups | None = None) -> OrderedDic
     `groups` maps names to path patterns, to get one norm a group instead. What is not trained is left out.
 
     Layer 2 comes before layer 10, and groups come in their own order. JAX would sort a plain dict, but keeps this one.
+
+    >>> list(ll.gradient_norms({"layer10": {"w": np.ones(4)}, "layer2": {"w": np.ones(4)}}))
+    ['layer2', 'layer10']
     """
     layers = layers_of(list(filter(is_trained, trees.leaves(gradient))), groups)
     return OrderedDict((name, _norm(layer.leaves, len(layer.stack))) for name, layer in layers.items())

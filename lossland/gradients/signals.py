@@ -37,6 +37,9 @@ def autocorrelation(signal: ArrayLike, max_lag: int) -> Array:
     """`sum_t c[t] c[t+k] / sum_t c[t]^2` for k = 0..max_lag, where c is the signal less its mean.
 
     It runs over the last axis. A signal that is constant, to within rounding, has none and gives NaN.
+
+    >>> ll.autocorrelation(np.array([1.0, -1, 1, -1]), max_lag=1).tolist()
+    [1.0, -0.75]
     """
     unit = _unit_variation(signal)
     points = unit.shape[-1]
@@ -49,6 +52,9 @@ def covariance(signals: ArrayLike, *, centred: bool = True) -> Array:
     """The covariance (points, points) of signals (samples, points), such as one gradient a seed.
 
     Centred, it subtracts each point's mean and divides by samples - 1; otherwise it is the mean product.
+
+    >>> ll.covariance(np.array([[1.0, 2], [-1, -2]])).tolist()
+    [[2.0, 4.0], [4.0, 8.0]]
     """
     signals = _floats(signals)
     if signals.ndim != 2 or len(signals) < 1 + centred:
@@ -58,7 +64,11 @@ def covariance(signals: ArrayLike, *, centred: bool = True) -> Array:
 
 
 def correlation(signals: ArrayLike, *, centred: bool = True) -> Array:
-    """`covariance`, scaled to ones on the diagonal."""
+    """`covariance`, scaled to ones on the diagonal.
+
+    >>> round(float(ll.correlation(np.array([[1.0, -2], [-1, 2]]))[0, 1]), 3)
+    -1.0
+    """
     matrix = covariance(_scaled(_floats(signals), None), centred=centred)
     deviation = jnp.sqrt(jnp.diag(matrix))
     return matrix / jnp.outer(deviation, deviation)
@@ -68,6 +78,9 @@ def power_spectrum(signal: ArrayLike) -> Array:
     """The centred signal's share of power at 0, 1, ..., points // 2 cycles over the last axis; it sums to 1.
 
     White noise is flat, and brown noise falls as the square of the frequency.
+
+    >>> ll.power_spectrum(np.array([1.0, -1, 1, -1])).tolist()
+    [0.0, 0.0, 1.0]
     """
     unit = _unit_variation(signal)
     points, power = unit.shape[-1], jnp.abs(jnp.fft.rfft(unit)) ** 2
@@ -76,7 +89,11 @@ def power_spectrum(signal: ArrayLike) -> Array:
 
 
 def effective_rank(gradients: ArrayLike) -> Array:
-    """`tr(D^T D) / |D|_2^2` for the matrix D with one flattened gradient a row: 1 if all are parallel."""
+    """`tr(D^T D) / |D|_2^2` for the matrix D with one flattened gradient a row: 1 if all are parallel.
+
+    >>> round(float(ll.effective_rank(np.eye(3))), 3)
+    3.0
+    """
     matrix = _floats(gradients)
     matrix = _scaled(matrix.reshape(len(matrix), -1), None)
     matrix = matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
@@ -86,6 +103,10 @@ def effective_rank(gradients: ArrayLike) -> Array:
 
 
 def relative_effective_rank(gradients: ArrayLike, key: Array) -> Array:
-    """`effective_rank` over its mean for eight Gaussian matrices of that shape: near 1 for white noise."""
+    """`effective_rank` over its mean for eight Gaussian matrices of that shape: near 1 for white noise.
+
+    >>> bool(ll.relative_effective_rank(np.ones((32, 64)), key) < 0.2)
+    True
+    """
     noise = jax.random.normal(key, (8, *jnp.shape(gradients)))
     return effective_rank(gradients) / jax.lax.map(effective_rank, noise).mean()

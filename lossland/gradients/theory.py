@@ -17,6 +17,9 @@ def paper_correlation(depth: int, architecture: Architecture, scale: float = 1.0
     It assumes that half of the units are active and a quarter co-active, which nearby inputs do not meet.
     Plain: 2^-L. Residual without normalisation: (3/4)^L at scale 1. With batch norm: the product over
     l < L of (1 + u/2)/(1 + u), u = scale^2 / (scale^2 (l-1) + 1), which falls like 1/sqrt(L).
+
+    >>> ll.theory.paper_correlation(3, "plain")
+    0.125
     """
     check_choice("architecture", architecture, get_args(Architecture))
     check_counts(1, depth=depth)
@@ -35,6 +38,9 @@ def infinite_width_covariance(
 
     Exact for a ScalarNet with `norm="centre"` over the grid `xs`, or with `norm="none"` if not `centred`.
     It carries K = Cov(z, z), A = Cov(dz/dx, z) and G = Cov(dz/dx, dz/dx) through the layers.
+
+    >>> ll.theory.infinite_width_covariance(axis, depth=3).shape
+    (3, 5, 5)
     """
     x = np.asarray(xs, float)
     check_counts(1, depth=depth)
@@ -54,7 +60,11 @@ def infinite_width_covariance(
 def infinite_width_correlation(
     xs: ArrayLike, depth: int, *, residual: bool = False, scale: float = 1.0, centred: bool = True
 ) -> np.ndarray:
-    """`infinite_width_covariance`, scaled to ones on the diagonal."""
+    """`infinite_width_covariance`, scaled to ones on the diagonal.
+
+    >>> ll.theory.infinite_width_correlation(axis, depth=3, residual=True).shape
+    (3, 5, 5)
+    """
     matrices = infinite_width_covariance(xs, depth, residual=residual, scale=scale, centred=centred)
     deviations = np.sqrt(np.diagonal(matrices, axis1=1, axis2=2))
     return matrices / (deviations[:, :, None] * deviations[:, None, :])

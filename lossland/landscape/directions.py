@@ -46,6 +46,10 @@ def random_directions(
     With `loss`, `data` and `state` as in `surface`, the filters are read from how the loss uses each leaf. The loss
     is traced, not run. Without, they are read from the tree, and `surface` checks them. `axes` maps path patterns
     to the axes that index filters, and `freeze` lists path patterns to hold still. `direction_table` shows the outcome.
+
+    >>> dx, dy = ll.random_directions(key, params, 2, loss=loss, data=data)
+    >>> np.allclose(np.linalg.norm(dx[0].weight, axis=0), np.linalg.norm(params[0].weight, axis=0))
+    True
     """
     check_choice("norm", norm, get_args(Normalisation))
     check_counts(1, n=n)
@@ -80,7 +84,11 @@ def filter_weights(
     axes: Axes | None = None,
     freeze: str | Sequence[str] = (),
 ) -> list[str]:
-    """Patterns for just the leaves that `random_directions` would move, to pass as `select`."""
+    """Patterns for just the leaves that `random_directions` would move, to pass as `select`.
+
+    >>> ll.filter_weights(params, loss=loss, data=data)
+    ['0/weight', '1/weight']
+    """
     found = read_roles(params, loss, data, state, axes, freeze)
     return [glob.escape(role.leaf.path) for role in found if role.filter_axes is not None]
 
@@ -94,7 +102,11 @@ def direction_table(
     axes: Axes | None = None,
     freeze: str | Sequence[str] = (),
 ) -> Table:
-    """What `random_directions` would move, and how. Show it with `rich.print`."""
+    """What `random_directions` would move, and how. Show it with `rich.print`.
+
+    >>> ll.direction_table(params, loss=loss, data=data).row_count
+    4
+    """
     table = Table("parameter", "shape", "one filter per index of", "why")
     for role in read_roles(params, loss, data, state, axes, freeze):
         if trees.is_array(role.leaf.value) or role.leaf.is_float:

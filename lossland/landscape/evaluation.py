@@ -25,7 +25,11 @@ def evaluate(
     precision: Precision = "highest",
     devices: Sequence[Device] | None = None,
 ) -> dict[str, float]:
-    """The mean of the loss, and of each other metric, over all the data. Arguments are as in `surface`."""
+    """The mean of the loss, and of each other metric, over all the data. Arguments are as in `surface`.
+
+    >>> ll.evaluate(loss, params, data)["accuracy"] > 0.95
+    True
+    """
     with open_problem(Model(loss, params, state), data, batch_size, precision, devices) as problem:
         return dict(zip(problem.names, means_of(problem, problem.model.weights).tolist(), strict=True))
 

@@ -72,11 +72,17 @@ def match_weights(
 
     Which units can be reordered is read from the loss's program, and a few examples of `data` then show that the loss
     has not changed. Units that cannot be followed, such as those of attention heads, are refused, since they would
-    leave a barrier that is not real. With `partly` they stay as they are. `key` orders the search.
+    leave a barrier that is not real. With `partly` they stay as they are. Whole slices of a layer, as
+    `jnp.split` makes, keep their places. `key` orders the search.
+
+    >>> matched = ll.match_weights(loss, params, other.params, data)
+    >>> matched.groups, matched.distances[1] < matched.distances[0]
+    ((16,), True)
+    >>> barrier = ll.measures.loss_barrier(matched.surface(loss, data))
     """
     model = Model(loss, second, state)
     leaves = trees.numeric_leaves(second) + trees.numeric_leaves(state)
-    targets, weights = trees.aligned(second, first, "the first net"), list(map(np.asarray, model.weights))
+    targets, weights = trees.aligned(second, first, "the first net"), _on_host(model.weights)
     if not all(np.isfinite(array).all() for array in trees.numbers([targets, weights])):
         raise LosslandError("one of the nets holds NaN or infinite weights")
     with matmul_precision("highest"):
@@ -106,6 +112,10 @@ def match_weights(
     return Matched(first, *model.rebuilt(matched), sizes, distances, unmatched)  # type: ignore[arg-type]
 
 
+def _on_host(weights: Sequence[Tensor]) -> list[Any]:
+    return [array if trees.is_key(array) else np.asarray(array) for array in weights]
+
+
 def _values(array: Tensor, entries: np.ndarray) -> np.ndarray:
     if np.iscomplexobj(array):
         raise LosslandError("weight matching takes real weights only")
@@ -124,7 +134,7 @@ def _unmatched(symmetries: Symmetries, leaves: Sequence[trees.Leaf]) -> dict[str
 
 
 def _in_order(weights: Sequence[np.ndarray], symmetries: Symmetries, orders: Orders) -> list[np.ndarray]:
-    moved = [array.copy(order="C") for array in weights]
+    moved = [array if trees.is_key(array) else array.copy(order="C") for array in weights]
     for (slot, entries, _), own in zip(symmetries.parts, orders, strict=True):
         if any((np.diff(order) != 1).any() for order in own):
             moved[slot].reshape(-1)[entries] = weights[slot].ravel()[reordered(entries, own)]
@@ -143,7 +153,7 @@ def _distance(targets: Sequence[Tensor], weights: Sequence[np.ndarray], trained:
 def _check_same_function(
     traced: BatchLoss, batch: PyTree, model: Model, symmetries: Symmetries, orders: Orders
 ) -> None:
-    rng, weights = np.random.default_rng(0), list(map(np.asarray, model.weights))
+    rng, weights = np.random.default_rng(0), _on_host(model.weights)
     jittered = [
         array * (1 + _JITTER * rng.standard_normal(array.shape, np.float32)) if is_trained else array
         for array, is_trained in zip(weights, model.trained, strict=True)

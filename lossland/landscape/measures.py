@@ -30,6 +30,9 @@ def basin_area(result: xr.Dataset, below: float) -> float:
     """The share of the grid's points whose loss is under `below`. A diverged point is not.
 
     Points that refinement added are left out, here and in `nonconvex_share`: they are no fair sample of the plane.
+
+    >>> ll.measures.basin_area(result, below=1e9)
+    1.0
     """
     loss = _finished_loss(result, *map(str, result["loss"].dims))
     return float((loss < below).mean())
@@ -41,6 +44,9 @@ def nonconvex_share(result: xr.Dataset, tolerance: float = 2e-6) -> float:
     That proves that the slice is not convex, at any spacing. The axes and the diagonals are tried. A point must
     lie above by more than rounding: `tolerance` times the sizes of the three losses and of the median one.
     Points beside a diverged one are left out. A slice can be convex where the loss is not.
+
+    >>> 0 <= ll.measures.nonconvex_share(result) <= 1
+    True
     """
     if "loss_stderr" in result and (result["loss_stderr"] > 0).any():
         raise LosslandError("second differences of a sampled surface are mostly noise; compute it exactly")
@@ -78,6 +84,10 @@ def loss_barrier(result: xr.Dataset, start: float = 0.0, end: float = 1.0) -> fl
     """How far a curve rises above the straight line between its losses at `start` and at `end`.
 
     It is taken over the points of the grid, and both ends must be among them.
+
+    >>> line = ll.plane_through([params, other.params]).surface(loss, data, points=11)
+    >>> ll.measures.loss_barrier(line) > 0
+    True
     """
     loss = _finished_loss(as_curve(result), "x")
     x, values = loss["x"].values, loss.values
@@ -101,6 +111,10 @@ def over_directions(
     """Each measure on `draws` independent filter-normalised slices, along "draw". `options` go to `surface`.
 
     One slice is one draw of a random quantity: report the spread beside any number taken from it.
+
+    >>> share = {"nonconvex": ll.measures.nonconvex_share}
+    >>> ll.measures.over_directions(share, loss, params, data, key=key, draws=3, x=axis, y=axis)["nonconvex"].shape
+    (3,)
     """
     check_counts(2, draws=draws)
     layout: dict[str, Any] = {name: options.pop(name) for name in ("norm", "axes", "freeze") if name in options}
@@ -118,7 +132,11 @@ def over_directions(
 
 
 def steps_to_reach(losses: Tensor, target: float, window: int = 20) -> jax.Array:
-    """The first step after which the mean of `window` training losses is under `target`; infinite if none is."""
+    """The first step after which the mean of `window` training losses is under `target`; infinite if none is.
+
+    >>> int(ll.measures.steps_to_reach(np.array([3.0, 2.0, 1.0, 0.0]), target=1.5, window=1))
+    3
+    """
     window = min(window, len(losses))
     reached = jnp.convolve(losses, jnp.ones(window) / window, "valid") < target
     return jnp.where(reached.any(), reached.argmax() + window, jnp.inf)

@@ -100,6 +100,9 @@ def plane_through(models: Sequence[PyTree], states: Sequence[PyTree] | None = No
     """The line through two models, at x = 0 and x = 1, or the plane through three.
 
     The plane's axes are orthonormal, with the first model at the origin and the second on the x axis.
+
+    >>> ll.plane_through([params, other.params]).positions.round(3).tolist()
+    [[0.0], [1.0]]
     """
     if len(models) not in (2, 3):
         raise LosslandError(f"give two or three checkpoints; got {len(models)}")
@@ -121,6 +124,10 @@ def pca_plane(path: Sequence[PyTree], states: Sequence[PyTree] | None = None) ->
     """The plane through a path's last model along its two principal components (Li et al. 2018).
 
     It works on the snapshots' Gram matrix, so it holds the path in float64 and no d x d matrix.
+
+    >>> plane = ll.pca_plane([snapshot.params for snapshot in run.snapshots])
+    >>> plane.surface(loss, data, points=5)["path_loss"].shape
+    (5,)
     """
     if len(path) < 3:
         raise LosslandError(f"a PCA plane needs a path of three or more snapshots; got {len(path)}")
@@ -137,7 +144,11 @@ def pca_plane(path: Sequence[PyTree], states: Sequence[PyTree] | None = None) ->
 
 
 def project_path(path: Sequence[PyTree], directions: Sequence[PyTree], states: Sequence[PyTree] | None = None) -> Plane:
-    """A path on the plane through its last model along any two directions, with that model's statistics."""
+    """A path on the plane through its last model along any two directions, with that model's statistics.
+
+    >>> ll.project_path([snapshot.params for snapshot in run.snapshots], directions).positions.shape
+    (5, 2)
+    """
     if len(path) < 2 or len(directions) != 2:
         raise LosslandError(f"give two or more snapshots and two directions; got {len(path)} and {len(directions)}")
     states = _states(path, states)

@@ -43,7 +43,14 @@ class Floored(NamedTuple):
 
 
 def recomputed(statistics: Callable[[PyTree, PyTree], PyTree], batch: PyTree) -> RecomputedState:
-    """A `state=` that is `statistics(params, batch)` at each point. For our nets that is `loss.calibrate`."""
+    """A `state=` that is `statistics(params, batch)` at each point. An `Objective` has them as `calibrate`.
+
+    >>> deep = ll.train(ll.Objective(ll.nets.DeepMLP(64, 10, depth=4)), data, ll.Recipe(50), key)
+    >>> state = ll.recomputed(deep.loss.calibrate, data)
+    >>> line = ll.surface(deep.loss, deep.params, data, ll.random_directions(key, deep.params, 1), x=axis, state=state)
+    >>> ll.settings(line)["statistics"]
+    'recomputed'
+    """
     return RecomputedState(statistics, batch)
 
 
@@ -88,4 +95,11 @@ def between_models(loss: Any, params: PyTree, state: PyTree, data: Data) -> PyTr
     data = on_host(data)
     # RandomState's stream is frozen.
     chosen = np.sort(np.random.RandomState(0).permutation(length(data))[:CALIBRATION_EXAMPLES])
-    return recomputed(partial(loss.calibrate, state=state), take(data, chosen))
+    found = recomputed(partial(loss.calibrate, state=state), take(data, chosen))
+    for leaf in trees.numeric_leaves(state_at_origin(found, params)):
+        if leaf.is_float and np.isnan(leaf.value).any():
+            raise LosslandError(
+                f"no batch gives {leaf.path}: it is no running mean, or the net has diverged; give "
+                "state=ll.recomputed(statistics, batch) with a function of your own"
+            )
+    return found

@@ -76,6 +76,10 @@ def surface(
 
     With `out`, work is saved as it goes and the same call continues it; another run's file is refused.
     `overwrite` starts afresh. `notes` go into the result's settings.
+
+    >>> sampled = ll.surface(loss, params, data, directions, x=axis, y=axis, rtol=0.05, strata=data[1])
+    >>> sampled["loss"].shape, sampled["loss_stderr"].shape
+    ((5, 5), (5, 5))
     """
     grid, tolerance = Grid(x, y), Tolerance.given(rtol, atol)
     if tolerance is not None and callable(data):

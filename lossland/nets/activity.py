@@ -22,6 +22,9 @@ def activity(net: Net, params: PyTree, x: Tensor, state: PyTree = None) -> dict[
     Nets with blocks add, for each block, "output_variance" and "branch_to_shortcut", a ratio of norms
     that is infinite in a plain net. Without `state`, normalisation uses the batch's statistics.
     Of your own branch, those units count that go through its `activate`.
+
+    >>> sorted(ll.nets.activity(run.net, params, loss.prepare(data[0])))
+    ['active', 'coactive', 'dead', 'mean', 'variance']
     """
     if not isinstance(net, MLP | DeepMLP | ConvNet | ScalarNet):
         raise LosslandError("activity cannot see the units of this net; give its block to a DeepMLP, as a branch")

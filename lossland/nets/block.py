@@ -56,6 +56,9 @@ class Block:
     those of `width` (or `features`), `fan_in`, `window`, `stride` and `rngs` that it names. The branch takes the place
     of all that comes before the addition, and counts as two layers of a net's depth. `placement`, `norm` and `init`
     then decide the stem, the head and what follows the addition: an activation, or with "preactivation" nothing.
+
+    >>> block = ll.nets.Block("none", placement="preactivation", norm="layer", activation="gelu")
+    >>> plain = ll.nets.DeepMLP(64, 10, depth=20, block=block)
     """
 
     shortcut: Shortcut = "identity"

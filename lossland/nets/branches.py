@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array
 
 from ..errors import LosslandError
 from ..params.trees import PyTree, derives_from
-from .flax_modules import NNX, Linen, is_linen, mode_flags
+from .flax_modules import NNX, Linen, call_with_flags, is_linen
 from .keywords import named_by, names_taken
 from .layers import Mode
 from .protocol import settled
@@ -23,6 +24,9 @@ class Gated(NamedTuple):
     """What a highway branch returns. Its block gives `gate * values + (1 - gate) * shortcut`.
 
     Without a shortcut there is nothing to gate, and the plain net takes `values` alone.
+
+    >>> def apply(w, z):
+    ...     return ll.nets.Gated(jax.nn.relu(z @ w["values"]), jax.nn.sigmoid(z @ w["gate"] - 2))
     """
 
     values: Array
@@ -64,6 +68,10 @@ class Branch:
     - `window`, in both: 3 in a conv net and 0 in an MLP, as `init_layer` takes it.
     - `fan_in` and `stride`, in both: a branch that names `stride` makes a conv net's change of size itself, from
       `fan_in` channels to `width`. Any other branch is given the signal after that change.
+
+    >>> branch = ll.nets.Branch(lambda key, width: jax.random.normal(key, (width, width)) / width, lambda w, z: z @ w)
+    >>> ll.nets.DeepMLP(64, 10, 8, 16, ll.nets.Block(branch=branch)).init(key)[0]["blocks"]["branch"].shape
+    (3, 16, 16)
     """
 
     init: Callable[..., PyTree]
@@ -125,9 +133,7 @@ class FlaxBranch:
         return self._net(site, how.activate).apply(params, z, state), state
 
     def _net(self, site: Site, activate: Callable[[Array], Array]) -> Linen | NNX:
-        def call(module: Any, z: Array, training: bool) -> Any:
-            return module(z, **named_by(module.__call__, mode_flags(training) | {"activate": activate}))
-
+        call = partial(call_with_flags, activate=activate)
         example = jax.ShapeDtypeStruct((1, *[_IMAGE_SIDE] * (2 if site.window else 0), site.fan_in), float)
         if is_linen(self.source):
             return Linen(self.source, example, call)

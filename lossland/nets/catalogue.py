@@ -27,6 +27,9 @@ def named(
     `resnet56` and `resnet56_noshort` are Li et al.'s; `_option_a` has He et al.'s zero-padded shortcuts.
     `resmlp32` and `resmlp32_noshort` are DeepMLPs. `mlp-128-64` lists its hidden sizes. `branch` is your own branch, or
     a `Block` that holds it.
+
+    >>> ll.nets.named("resnet56_noshort", (32, 32, 3), 10).block.shortcut
+    'none'
     """
     if match := re.fullmatch(r"res(net|mlp)(\d+)(_noshort|_option_a)?", name):
         depth, block = int(match[2]), replace(Block.around(branch), shortcut=_SHORTCUTS[match[3]])

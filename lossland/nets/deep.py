@@ -142,6 +142,11 @@ class DeepMLP(BlockNet):
     Blocks are stacked and scanned, so compile time does not grow with depth. `apply(..., depth=d)`, where
     d may be traced, equals the net built at depth d from the same key. A traced d that is odd or beyond
     the stack gives NaN.
+
+    >>> net = ll.nets.DeepMLP(inputs=64, outputs=10, depth=20)
+    >>> weights, state = net.init(key)
+    >>> net.apply(weights, data[0][:2], state, depth=8).shape
+    (2, 10)
     """
 
     inputs: int
@@ -213,6 +218,9 @@ class ConvNet(BlockNet):
 
     The stages have `width`, twice and four times as many filters. Blocks are not scanned, because on a
     CPU a convolution's gradient inside a loop takes a kernel that is ten times slower.
+
+    >>> ll.nets.summary(ll.nets.ConvNet(channels=3, outputs=10, depth=20)).parameters
+    269722
     """
 
     channels: int

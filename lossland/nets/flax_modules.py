@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..errors import LosslandError
+from ..params import trees
 from ..params.trees import PyTree, Tensor, derives_from, is_key
 from .keywords import named_by
 
@@ -24,8 +25,21 @@ def mode_flags(training: bool) -> dict[str, bool]:
     return dict.fromkeys(_TRUE_IN_TRAINING, training) | dict.fromkeys(_FALSE_IN_TRAINING, not training)
 
 
-def _call_with_flags(module: Any, x: Any, training: bool) -> Any:
-    return module(x, **named_by(module.__call__, mode_flags(training)))
+def call_with_flags(module: Any, x: Any, training: bool, **offered: Any) -> Any:
+    return module(x, **named_by(module.__call__, mode_flags(training) | offered))
+
+
+def _mode_is_lost(call: Call, sign: str) -> None:
+    """With a `call` of their own, users say what each mode is."""
+    if getattr(call, "func", call) is call_with_flags:
+        raise LosslandError(
+            f"the module does not seem to get its mode: {sign}. Give its __call__ an argument `train`, or give the "
+            "adapter a call(module, x, training), also if this is meant"
+        )
+
+
+def _are_same(before: PyTree, after: PyTree) -> bool:
+    return all(old is new for old, new in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True))
 
 
 def is_linen(module: object) -> bool:
@@ -39,11 +53,16 @@ class Linen:
     The parameters are the collection "params", and the state holds all others, such as "batch_stats". The mode goes to
     any argument or field of the module that is called train, training, is_train, is_training, deterministic,
     use_running_average or inference. For a module that is called otherwise, give `call(module, x, training)`.
+
+    >>> import flax.linen as nn
+    >>> net = ll.nets.Linen(nn.Dense(10), np.zeros((1, 64)))
+    >>> net.init(key)[0]["kernel"].shape
+    (64, 10)
     """
 
     module: Any
     example: Tensor | jax.ShapeDtypeStruct = field(repr=False)
-    call: Call = _call_with_flags
+    call: Call = call_with_flags
 
     def __post_init__(self) -> None:
         if not is_linen(self.module):
@@ -68,11 +87,21 @@ class Linen:
             ) from error
 
     def apply_in_training(self, params: PyTree, x: Tensor, state: PyTree, key: Array) -> tuple[Any, PyTree]:
+        import flax.linen as nn
+
+        def watch_dropout(method: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
+            found = method(*arguments, **options)
+            if isinstance(context.module, nn.Dropout) and context.module.rate and any(found is x for x in arguments):
+                _mode_is_lost(self.call, "in training, its dropout is off")
+            return found
+
         variables, mutable = {"params": params, **(state or {})}, list(state or ())
-        module = self._in_mode(True)
-        outputs, new = module.apply(variables, x, True, method=self.call, rngs=_streams(key), mutable=mutable)
-        if "batch_stats" in mutable and self.call is _call_with_flags:
-            _check_changed(state["batch_stats"], new["batch_stats"])
+        with nn.intercept_methods(watch_dropout):
+            outputs, new = self._in_mode(True).apply(
+                variables, x, True, method=self.call, rngs=_streams(key), mutable=mutable
+            )
+        if "batch_stats" in mutable and _are_same(state["batch_stats"], new["batch_stats"]):
+            _mode_is_lost(self.call, "in training, it leaves its batch statistics as they are")
         return outputs, dict(new) or None
 
     def _in_mode(self, training: bool) -> Any:
@@ -85,25 +114,22 @@ def _streams(key: Array) -> dict[str, Array]:
     return {"params": key, "dropout": jax.random.fold_in(key, 1)}
 
 
-def _check_changed(before: PyTree, after: PyTree) -> None:
-    if all(old is new for old, new in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True)):
-        raise LosslandError(
-            "in training mode the module leaves its batch statistics as they are; give it an argument `train`, or "
-            "give Linen a call(module, x, training), also if they are meant to stay"
-        )
-
-
 @dataclass(frozen=True, eq=False)
 class NNX:
     """A Flax NNX module as a net. `module` is a function from `nnx.Rngs` to a new module.
 
     It may also be a module itself, which is never changed: then every key starts from its weights. The parameters are
     its `Param`s and the state is its other variables, each as nested dicts. The mode is set with `train()` and
-    `eval()`, and goes to the same arguments as in `Linen`.
+    `eval()`, and goes to the same arguments and attributes as in `Linen`.
+
+    >>> def build(rngs):
+    ...     from flax import nnx
+    ...     return nnx.Sequential(nnx.Linear(64, 16, rngs=rngs), nnx.relu, nnx.Linear(16, 10, rngs=rngs))
+    >>> objective = ll.Objective(ll.nets.NNX(build))
     """
 
     module: Any
-    call: Call = _call_with_flags
+    call: Call = call_with_flags
 
     def init(self, key: Array) -> tuple[PyTree, PyTree]:
         from flax import nnx
@@ -112,15 +138,17 @@ class NNX:
         return nnx.to_pure_dict(params), nnx.to_pure_dict(others) or None
 
     def apply(self, params: PyTree, x: Tensor, state: PyTree = None) -> Any:
-        module = self._holding(params, state, jax.random.key(0))
-        module.eval()
-        return self.call(module, x, False)
+        module = self._holding(params, state, jax.random.key(0), training=False)
+        streams = jax.tree.leaves(_split(module)[2])
+        outputs = self.call(module, x, False)
+        if not _are_same(streams, _split(module)[2]):
+            _mode_is_lost(self.call, "in evaluation, it draws random numbers")
+        return outputs
 
     def apply_in_training(self, params: PyTree, x: Tensor, state: PyTree, key: Array) -> tuple[Any, PyTree]:
         from flax import nnx
 
-        module = self._holding(params, state, key)
-        module.train()
+        module = self._holding(params, state, key, training=True)
         outputs = self.call(module, x, True)
         return outputs, nnx.to_pure_dict(_split(module)[3]) or None
 
@@ -129,14 +157,20 @@ class NNX:
 
         return nnx.clone(self.module) if isinstance(self.module, nnx.Module) else self.module(nnx.Rngs(key))
 
-    def _holding(self, params: PyTree, state: PyTree, key: Array) -> Any:
+    def _holding(self, params: PyTree, state: PyTree, key: Array, training: bool) -> Any:
         """A new module with these variables, whose random streams start from `key`."""
         from flax import nnx
 
         graph, own, streams, others = _split(nnx.eval_shape(lambda: self._built(jax.random.key(0))))
         if others and state is None:
             raise LosslandError("this module has state: pass the one that init or train gave")
-        return nnx.merge(graph, _filled(own, params), _restarted(streams, key), _filled(others, state), copy=True)
+        module = nnx.merge(graph, _filled(own, params), _restarted(streams, key), _filled(others, state), copy=True)
+        module.train() if training else module.eval()
+        for _, part in nnx.iter_modules(module):
+            for name, flag in mode_flags(training).items():
+                if isinstance(vars(part).get(name), bool):
+                    setattr(part, name, flag)
+        return module
 
 
 def _split(module: Any) -> tuple[Any, ...]:
@@ -147,7 +181,11 @@ def _split(module: Any) -> tuple[Any, ...]:
 
 
 def _filled(variables: Any, values: Mapping[Any, Any] | None) -> Any:
-    return jax.tree.unflatten(jax.tree.structure(variables), jax.tree.leaves(values))
+    """By path and not by position, since a restored checkpoint has its list indices as text, in another order."""
+    given, wanted = ({leaf.path: leaf.value for leaf in trees.leaves(tree)} for tree in (values, variables))
+    if different := sorted(given.keys() ^ wanted.keys()):
+        raise LosslandError(f"the module {'has no' if different[0] in given else 'is not given its'} {different[0]}")
+    return jax.tree.unflatten(jax.tree.structure(variables), [given[path] for path in wanted])
 
 
 def _restarted(streams: Any, key: Array) -> Any:

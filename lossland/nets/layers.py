@@ -45,7 +45,11 @@ def _along_last(vector: Array, like: Array) -> Array:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Dense:
-    """`x @ weight + bias`, with `weight` of shape (in, out)."""
+    """`x @ weight + bias`, with `weight` of shape (in, out).
+
+    >>> ll.nets.Dense(np.ones((3, 2)), None)(np.ones(3)).tolist()
+    [3.0, 3.0]
+    """
 
     weight: Array
     bias: Array | None
@@ -60,7 +64,11 @@ class Dense:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Conv:
-    """A convolution of NHWC images, with `weight` of shape (height, width, in, out)."""
+    """A convolution of NHWC images, with `weight` of shape (height, width, in, out).
+
+    >>> ll.nets.Conv(np.ones((3, 3, 1, 4)), None)(jax.numpy.ones((2, 8, 8, 1)), stride=2).shape
+    (2, 4, 4, 4)
+    """
 
     weight: Array
     bias: Array | None
@@ -104,6 +112,9 @@ def init_layer(
 
     He is N(0, 2/fan_in), Glorot is N(0, 2/(fan_in + fan_out)), and orthogonal has gain 1.
     Looks-linear is (W, -W) with W orthogonal, for the 2 * fan_in outputs of a CReLU.
+
+    >>> ll.nets.init_layer(key, "he", 16, 32, window=3).weight.shape
+    (3, 3, 16, 32)
     """
     shape = (window, window, fan_in, fan_out) if window else (fan_in, fan_out)
     taps = max(window, 1) ** 2
@@ -121,7 +132,10 @@ def init_layer(
 
 
 def init_norm(norm: Norm, width: int) -> tuple[Affine | None, Statistics | None]:
-    """The parameters and the state of a normalisation, for `normalise`."""
+    """The parameters and the state of a normalisation, for `normalise`.
+
+    >>> affine, statistics = ll.nets.init_norm("batch", 16)
+    """
     affine = None if norm == "none" else Affine(jnp.ones(width), jnp.zeros(width))
     return affine, Statistics(jnp.zeros(width), jnp.ones(width)) if norm in ("centre", "batch") else None
 
@@ -133,6 +147,10 @@ def normalise(
 
     "eval" uses the stored statistics. "train" uses the batch's. "frozen" uses the batch's as constants,
     so that no example's gradient depends on another example.
+
+    >>> z, used = ll.nets.normalise("batch", *ll.nets.init_norm("batch", 1), jax.numpy.array([[1.0], [3]]), "train")
+    >>> used.mean.tolist(), used.var.tolist()
+    ([2.0], [1.0])
     """
     if norm == "none":
         return z, None

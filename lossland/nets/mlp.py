@@ -36,7 +36,12 @@ def check_output_activation(name: str) -> None:
 
 @dataclass(frozen=True)
 class MLP:
-    """Dense layers of the given sizes, input first. Its parameters are a list of `Dense`; it has no state."""
+    """Dense layers of the given sizes, input first. Its parameters are a list of `Dense`; it has no state.
+
+    >>> net = ll.nets.MLP((3, 4, 2), "tanh")
+    >>> net.apply(net.init(key)[0], np.ones((5, 3))).shape
+    (5, 2)
+    """
 
     sizes: Sequence[int]
     activation: Activation = "relu"

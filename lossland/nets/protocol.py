@@ -21,10 +21,18 @@ class Net(Protocol):
 
     A net that acts otherwise in training, as with dropout or batch norm, also has
     `apply_in_training(params, x, state, key)`, which gives the outputs and the new state.
+
+    >>> class Linear:
+    ...     def init(self, key):
+    ...         return jax.random.normal(key, (64, 10)) / 8, None
+    ...     def apply(self, params, x, state=None):
+    ...         return x.reshape(len(x), -1) @ params
+    >>> ll.train(ll.Objective(Linear()), data, ll.Recipe(10), key).params.shape
+    (64, 10)
     """
 
     def init(self, key: Array, /) -> tuple[PyTree, PyTree]:
-        """The parameters, which are trained, and the state, which is not and may be None."""
+        """The parameters, which are trained, and the state, which is not trained and may be None."""
 
     def apply(self, params: PyTree, x: Tensor, state: PyTree = None, /) -> Array:
         """The outputs for a batch, in evaluation mode."""

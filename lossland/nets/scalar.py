@@ -25,6 +25,10 @@ class ScalarNet:
 
     Inputs come as a whole grid, because the statistics are taken over it. They are constants under
     differentiation, so no point's derivative depends on another point.
+
+    >>> net = ll.nets.ScalarNet(depth=10, width=50)
+    >>> net.gradients(net.init(key)[0], np.linspace(-2, 2, 64)).shape
+    (64, 1)
     """
 
     depth: int

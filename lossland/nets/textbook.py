@@ -58,7 +58,11 @@ class Summary:
 
 
 def summary(net: Net) -> Summary:
-    """The layers, shapes and counts of a net. A net or a branch of your own has a row for each array."""
+    """The layers, shapes and counts of a net. A net or a branch of your own has a row for each array.
+
+    >>> ll.nets.summary(ll.nets.MLP((784, 128, 64, 10))).parameters
+    109386
+    """
     params = shapes_of(net)[0]
 
     def unstacked(stack: Any, count: int) -> list[Any]:
@@ -102,14 +106,23 @@ def _row(name: str, layer: Any) -> LayerRow:
 
 
 def to_matrices(params: Sequence[Dense]) -> list[np.ndarray]:
-    """An MLP's layers with a row for each unit, and its bias in column 0."""
+    """An MLP's layers with a row for each unit, and its bias in column 0.
+
+    >>> [matrix.shape for matrix in ll.nets.to_matrices(params)]
+    [(16, 65), (10, 17)]
+    """
     return [np.column_stack([np.asarray(layer.bias), np.asarray(layer.weight).T]) for layer in params]
 
 
 def from_matrices(
     matrices: Sequence[ArrayLike], activation: Activation = "tanh", output_activation: Activation = "linear"
 ) -> tuple[MLP, list[Dense]]:
-    """The MLP, and its parameters, that `to_matrices` would turn into these."""
+    """The MLP, and its parameters, that `to_matrices` would turn into these.
+
+    >>> net, weights = ll.nets.from_matrices([[[0.5, 1, -0.5], [-1, 0.5, 1]], [[0.1, 2, -1]]])
+    >>> round(float(net.apply(weights, np.array([1.0, 2]))[0]), 4)
+    0.1191
+    """
     arrays = [np.asarray(matrix, float) for matrix in matrices]
     if not arrays or any(array.ndim != 2 for array in arrays):
         raise LosslandError("an MLP needs one or more matrices, each with a row for each unit")
@@ -123,7 +136,12 @@ def from_matrices(
 
 
 def collapse(net: MLP, params: Sequence[Dense]) -> tuple[MLP, list[Dense]]:
-    """The single layer that equals an MLP with linear hidden units: W = W_n ... W_1, biases folded in."""
+    """The single layer that equals an MLP with linear hidden units: W = W_n ... W_1, biases folded in.
+
+    >>> linear = ll.nets.MLP((4, 8, 2), "linear")
+    >>> ll.nets.collapse(linear, linear.init(key)[0])[0].sizes
+    (4, 2)
+    """
     if not isinstance(net, MLP) or (len(net.sizes) > 2 and net.activation != "linear"):
         raise LosslandError("only an MLP with linear hidden units equals one layer; this net is not linear")
     product, *later = (matrix.astype(float) for matrix in to_matrices(params))

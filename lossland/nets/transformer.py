@@ -23,6 +23,10 @@ class Transformer:
     Each of the two is `z + f(norm(z))` in "pre_ln", which has a final norm too, `norm(z + f(z))` in "post_ln", and
     `norm(f(z))` in "no_shortcuts". One key gives the same weights in all three. They are Glorot's, as in Xiong et al.
     2020. Tokens and positions have learned embeddings.
+
+    >>> net = ll.nets.Transformer(vocabulary=17, context=8, depth=2, width=16, layout="post_ln")
+    >>> net.apply(net.init(key)[0], np.array([[3, 1, 4]])).shape
+    (1, 3, 17)
     """
 
     vocabulary: int

@@ -10,8 +10,8 @@ from jax.extend.core import JaxprEqn
 
 from ..flow import COPIES, Flow, Program, body_of, scan_counts, shape_of
 from . import trees
-from .unit_ids import FIXED, Ids, Ties, fixed, may_move
-from .unit_rules import Axes, Lost, followed
+from .unit_ids import FIXED, Ties, fixed
+from .unit_rules import CONSTANTS, DATA, WEIGHTS, Operand, followed
 
 
 class Part(NamedTuple):
@@ -44,13 +44,13 @@ def read_symmetries(program: Program, weights: int) -> Symmetries:
     inputs: list[_Fact] = [
         _Stored(slot, np.arange(math.prod(shape)).reshape(shape)) for slot, shape in enumerate(shapes[:weights])
     ]
-    reader.through(program, inputs + [_Computed(tuple(map(fixed, shape)), True) for shape in shapes[weights:]])
+    reader.through(program, inputs + [Operand(tuple(map(fixed, shape)), DATA) for shape in shapes[weights:]])
     parts = list(reader.parts.values())
     units, groups = reader.ties.solved()
     is_free = np.arange(len(groups)) != units[FIXED]
     reasons = {
         int(group): reason
-        for ids, reason, conditions in reader.doubts[::-1]
+        for ids, reason, conditions in reader.ties.doubts[::-1]
         if all(is_free[units[one]].any() for one in conditions)
         for group in groups[units[ids][is_free[units[ids]]]]
     }
@@ -83,50 +83,36 @@ class _Stored:
     entries: np.ndarray
 
 
-@dataclass(frozen=True, eq=False)
-class _Computed:
-    axes: Axes
-    has_data: bool
-
-
-_Fact = _Stored | _Computed
-
-
-class _Doubt(NamedTuple):
-    """It counts only if each of the `conditions` holds some unit that is not fixed."""
-
-    ids: np.ndarray
-    reason: str
-    conditions: Sequence[np.ndarray] = ()
+_Fact = _Stored | Operand
 
 
 class _Reader(Flow[_Fact]):
     def __init__(self) -> None:
-        self.ties, self.doubts = Ties(), list[_Doubt]()
+        self.ties = Ties()
         self.parts: dict[object, Part] = {}
 
     def constant(self, variable: Any, value: Any) -> _Fact:
-        array = next(trees.numbers(value)) if shape_of(variable) else None
-        sizes = enumerate(shape_of(variable))
-        return _Computed(tuple(fixed(size) if np.diff(array, axis=axis).any() else None for axis, size in sizes), False)  # type: ignore[arg-type]
+        shape = shape_of(variable)
+        varies = [np.diff(next(trees.numbers(value)), axis=axis).any() for axis in range(len(shape))]
+        axes = (self.ties.doubtful(size, CONSTANTS) if one else None for size, one in zip(shape, varies, strict=True))
+        return Operand(tuple(axes), frozenset())
 
     def join(self, one: _Fact, other: _Fact) -> _Fact:
         one, other = self._computed(one), self._computed(other)
         axes = tuple(map(self.ties.tie, zip(one.axes, other.axes, strict=True)))
         is_same = all((old is None) == (new is None) for old, new in zip(one.axes, axes, strict=True))
-        has_data = one.has_data or other.has_data
-        return one if is_same and has_data == one.has_data else _Computed(axes, has_data)
+        return one if is_same and other.sources <= one.sources else Operand(axes, one.sources | other.sources)
 
     def unstacked(self, fact: _Fact, length: int) -> _Fact:
         fact = self._computed(fact)
-        self.ties.fix(fact.axes[0])
-        if not fact.has_data and length > 1:
-            self._doubt(fact.axes[1:], "a stack of layers is changed as a whole before it is used")
-        return _Computed(fact.axes[1:], fact.has_data)
+        self.ties.doubt(fact.axes[:1], "a loop goes through its units")
+        if fact.sources == WEIGHTS and length > 1:
+            self.ties.doubt(fact.axes[1:], "a stack of layers is changed as a whole before it is used")
+        return Operand(fact.axes[1:], fact.sources)
 
     def stacked(self, fact: _Fact, length: int) -> _Fact:
         fact = self._computed(fact)
-        return _Computed((fixed(length), *fact.axes), fact.has_data)
+        return Operand((fixed(length), *fact.axes), fact.sources)
 
     def _scan(self, equation: JaxprEqn, facts: Sequence[_Fact]) -> list[_Fact]:
         """Turn by turn, if it goes through a stack of layers."""
@@ -141,38 +127,19 @@ class _Reader(Flow[_Fact]):
             ]
             carry = self.through(equation.params["jaxpr"], [*facts[:held], *carry, *rows])[:carried]
         # A loss seldom reads what each layer gives out. If it does, the check of the function has the last word.
-        return carry + [_Computed((None,) * len(shape_of(one)), True) for one in equation.outvars[carried:]]
+        return carry + [Operand((None,) * len(shape_of(one)), DATA | WEIGHTS) for one in equation.outvars[carried:]]
 
     def operation(self, equation: JaxprEqn, facts: Sequence[_Fact]) -> list[_Fact]:
         stored = facts[0] if len(facts) == 1 else None
         if isinstance(stored, _Stored) and (pieces := _rearranged(equation, stored.entries)) is not None:
             return [_Stored(stored.slot, piece) for piece in pieces]
         operands = list(map(self._computed, facts))
-        axes, has_data = [one.axes for one in operands], [one.has_data for one in operands]
-        try:
-            found = followed(equation, axes, has_data, self.ties)
-        except Lost as lost:
-            found = [tuple(map(self.ties.fresh, shape_of(one))) for one in equation.outvars]
-            self._doubt([ids for array in (*axes, *found) for ids in array], str(lost))
-        if equation.primitive.name == "dot_general":
-            self._doubt_heads(equation, axes)
-        return [_Computed(one, any(has_data)) for one in found]
+        sources = frozenset().union(*(one.sources for one in operands))
+        return [Operand(axes, sources) for axes in followed(equation, operands, self.ties)]
 
-    def _doubt(self, axes: Sequence[Ids], reason: str, conditions: Sequence[Ids] = ()) -> None:
-        given = [ids for ids in conditions if ids is not None]
-        self.doubts += [_Doubt(ids, reason, given) for ids in axes if ids is not None and may_move(ids)]
-
-    def _doubt_heads(self, product: JaxprEqn, axes: Sequence[Axes]) -> None:
-        """Each head's units could take an order of their own, and one order for all of them would miss that."""
-        for operand, shared in zip(axes, product.params["dimension_numbers"][1], strict=True):
-            inner = [ids for axis, ids in enumerate(operand) if axis not in shared and may_move(ids)]
-            for outer in [operand[axis] for axis in shared if may_move(operand[axis])]:
-                for ids in inner:
-                    self._doubt([outer, ids], "its units are split into heads", [outer, ids])
-
-    def _computed(self, fact: _Fact) -> _Computed:
+    def _computed(self, fact: _Fact) -> Operand:
         """The same entries get the same numbers, however they were transposed."""
-        if isinstance(fact, _Computed):
+        if isinstance(fact, Operand):
             return fact
         entries = fact.entries
         long = [axis for axis, size in enumerate(entries.shape) if size != 1]
@@ -183,12 +150,14 @@ class _Reader(Flow[_Fact]):
         if name not in self.parts:
             self._add(name, Part(fact.slot, plain, tuple(map(self.ties.fresh, plain.shape))))
         numbers = dict(zip(long, self.parts[name].axes, strict=True))
-        return _Computed(tuple(map(numbers.get, range(entries.ndim))), False)
+        return Operand(tuple(map(numbers.get, range(entries.ndim))), WEIGHTS)
 
     def _add(self, name: object, part: Part) -> None:
         for other in self.parts.values():
             if other.slot == part.slot and np.isin(part.entries, other.entries, kind="table").any():
-                self._doubt([*part.axes, *other.axes], "it is used in two shapes, as with a penalty on a whole stack")
+                self.ties.doubt(
+                    [*part.axes, *other.axes], "it is used in two shapes, as with a penalty on a whole stack"
+                )
         for ids in part.axes:
             self.ties.set_apart(ids)
         self.parts[name] = part

@@ -1,10 +1,11 @@
 """Which positions of which arrays are the same hidden unit.
 
 Each position along an axis gets a number. Operations tie numbers together, and FIXED is that of all positions whose
-order means something, such as pixels and classes.
+order the data sets, such as pixels and classes.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -23,6 +24,14 @@ def may_move(ids: Ids) -> bool:
     return ids is not None and bool((ids != FIXED).any())
 
 
+class Doubt(NamedTuple):
+    """Units that cannot be followed. It counts only if each of the `conditions` holds a unit that is not fixed."""
+
+    ids: np.ndarray
+    reason: str
+    conditions: Sequence[np.ndarray]
+
+
 class Ties:
     """All that a program says about its numbers."""
 
@@ -30,6 +39,7 @@ class Ties:
         self._count = FIXED + 1
         self._pairs = [np.zeros((2, 1), int)]
         self._places: list[np.ndarray] = []
+        self.doubts: list[Doubt] = []
 
     def fresh(self, size: int) -> np.ndarray:
         self._count += size
@@ -44,6 +54,17 @@ class Ties:
     def fix(self, ids: Ids) -> None:
         if ids is not None and may_move(ids):
             self.tie([ids, fixed(len(ids))])
+
+    def doubt(self, axes: Sequence[Ids], reason: str, conditions: Sequence[Ids] = ()) -> None:
+        given = [ids for ids in conditions if ids is not None]
+        self.doubts += [Doubt(ids, reason, given) for ids in axes if ids is not None and may_move(ids)]
+
+    def doubtful(self, size: int, reason: str) -> np.ndarray:
+        """Numbers for an axis whose order matters, though the data has not set it."""
+        ids = self.fresh(size)
+        self.doubt([ids], reason)
+        self.set_apart(ids)
+        return ids
 
     def set_apart(self, ids: Ids) -> None:
         """These units can change places with each other, but not with any that are not here."""

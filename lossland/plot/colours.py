@@ -67,7 +67,11 @@ def _corner_away_from(gaps: np.ndarray) -> Any:
 
 
 def add_colorbar(axes: Sequence[Axes], scale: Scale, name: str, below: bool = False) -> None:
-    """One colour bar beside all these axes, or below them."""
+    """One colour bar beside all these axes, or below them.
+
+    >>> scale = ll.plot.shared_scale([result])
+    >>> bar = ll.plot.add_colorbar([ll.plot.contour(result, scale=scale, colorbar=False)], scale, "loss", below=True)
+    """
     figure = axes[0].get_figure(root=True)
     assert figure is not None
     boxes = np.array([ax.get_position(original=True).get_points() for ax in axes]) * figure.get_size_inches()

@@ -34,6 +34,8 @@ def compare(
     """Titled surfaces side by side, a row for each view, all on one scale. Those that do not fit go below.
 
     If their directions were scaled differently, each title says how.
+
+    >>> figure = ll.plot.compare({"all": result, "left half": result.sel(x=slice(None, 0))}, views=["contour"])
     """
     results, width = titled(results), figure_width(width)
     for view in views:

@@ -33,6 +33,8 @@ def contour(
     """Labelled contours over a coloured map. Crosses on pink mark NaN or infinite points; grey is not computed.
 
     `variable="loss_stderr"` shows the error of a sampled surface.
+
+    >>> ax = ll.plot.contour(result, variable="accuracy", width=3.25)
     """
     variable = chosen([result], variable)
     sheet, scale = Sheet.of(result, variable), scale or shared_scale([result], variable)

@@ -16,6 +16,8 @@ def network(matrices: Sequence[np.ndarray], ax: Axes | None = None, *, width: fl
     """The net of `nets.to_matrices`, inputs on the left. A circle holds its unit's bias.
 
     Edges are blue and solid if positive, orange and dashed if negative, and as thick as they are large.
+
+    >>> ax = ll.plot.network(ll.nets.to_matrices(ll.nets.MLP((2, 3, 1)).init(key)[0]))
     """
     sizes = [matrices[0].shape[1] - 1, *map(len, matrices)]
     if max(sizes) > MAX_UNITS:

@@ -35,6 +35,8 @@ def curve(
     """The loss along a line, with a band of two standard errors if it was sampled.
 
     Crosses along the top mark NaN or infinite points.
+
+    >>> ax = ll.plot.curve(result.sel(y=[0]), label="through the minimum")
     """
     variable = chosen([result], variable)
     result = as_curve(result)
@@ -89,7 +91,11 @@ def _mark_diverged(ax: Axes, x: np.ndarray, colour: Any) -> None:
 def trace(
     xs: ArrayLike, gradients: ArrayLike, ax: Axes | None = None, *, width: float | None = None, **line: Any
 ) -> Axes:
-    """A gradient over a grid of inputs."""
+    """A gradient over a grid of inputs.
+
+    >>> xs = np.linspace(-2, 2, 100)
+    >>> ax = ll.plot.trace(xs, ll.input_gradients(jax.numpy.tanh, xs))
+    """
     ax, xs, gradients = axes_or_new(ax, width), np.asarray(xs), np.asarray(gradients)
     finite = np.isfinite(gradients)
     line = _checked({"linewidth": 0.7 * rcParams["lines.linewidth"]}, line)
@@ -106,6 +112,9 @@ def band(
     """The median over `over`, in a band from the 10th to the 90th percentile, along the one other dim.
 
     Crosses along the top mark where a run is NaN or infinite; the band there is of the others.
+
+    >>> swept = ll.sweep(lambda depth, seed: depth + seed / 10, {"depth": [2, 4, 8], "seed": range(5)})
+    >>> ax = ll.plot.band(swept["value"])
     """
     ax, (along,) = axes_or_new(ax, width), set(values.dims) - {over}
     is_number = values[along].dtype.kind in "iuf"

@@ -17,7 +17,10 @@ from .sheets import Sheet, Titled, computed, notes_on, titled
 
 
 def save_html(results: Titled, path: FilePath, *, variable: str | None = None, scale: Scale | None = None) -> None:
-    """Titled surfaces or curves side by side, to rotate, hover over, and switch to a log scale."""
+    """Titled surfaces or curves side by side, to rotate, hover over, and switch to a log scale.
+
+    >>> ll.plot.save_html({"an MLP": result}, "surface.html")
+    """
     check_writable(path, ".html")
     write_atomically(path, _page(results, variable, scale).encode())
 
@@ -37,7 +40,10 @@ class Inline:
 def interactive(
     results: Titled, *, variable: str | None = None, scale: Scale | None = None, height: int = 600
 ) -> Inline:
-    """The page of `save_html`, to be the value of a notebook's cell. It adds about 6 MB to the notebook."""
+    """The page of `save_html`, to be the value of a notebook's cell. It adds about 6 MB to the notebook.
+
+    >>> page = ll.plot.interactive(result)
+    """
     return Inline(_page(results, variable, scale), int(height))
 
 

@@ -19,7 +19,11 @@ from .text import em, literal
 
 
 def off_plane(result: xr.Dataset, ax: Axes | None = None, *, width: float | None = None) -> Axes:
-    """The loss that a path really had, beside the interpolated loss under its shadow on the plane."""
+    """The loss that a path really had, beside the interpolated loss under its shadow on the plane.
+
+    >>> on_plane = ll.pca_plane([snapshot.params for snapshot in run.snapshots]).surface(loss, data, points=5)
+    >>> ax = ll.plot.off_plane(on_plane)
+    """
     ax = axes_or_new(ax, width)
     under = result["loss"].interp(x=result["path_x"], y=result["path_y"])
     ax.plot(result["snapshot"], result["path_loss"], ".-", color=COLOURS[0], label="true loss")
@@ -37,6 +41,9 @@ def trajectory(result: xr.Dataset, axes: Any = None, *, width: float | None = No
     """On three axes: the contours with the path, its true loss, and its distance from the plane.
 
     The contour under a projected point is not the loss that it had. `options` go to `contour`.
+
+    >>> on_plane = ll.pca_plane([snapshot.params for snapshot in run.snapshots]).surface(loss, data, points=5)
+    >>> figure = ll.plot.trajectory(on_plane)
     """
     if "path_y" not in result:
         raise LosslandError("this result holds no path; compute it with Plane.surface")
@@ -57,7 +64,11 @@ def trajectory(result: xr.Dataset, axes: Any = None, *, width: float | None = No
 
 
 def animate(result: xr.Dataset, path: FilePath, seconds_a_frame: float = 0.15, *, width: float | None = None) -> None:
-    """Write `trajectory` as a GIF in which a marker follows the path."""
+    """Write `trajectory` as a GIF in which a marker follows the path.
+
+    >>> on_plane = ll.pca_plane([snapshot.params for snapshot in run.snapshots]).surface(loss, data, points=5)
+    >>> ll.plot.animate(on_plane, "path.gif")
+    """
     check_writable(path, ".gif")
     sheet = trajectory(result, width=width)
     canvas, steps = FigureCanvasAgg(sheet), result["snapshot"]

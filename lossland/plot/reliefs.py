@@ -34,9 +34,13 @@ def relief(
     elevation: float = 24,
     width: float | None = None,
 ) -> Axes:
-    """Heights and colours follow `scale`, so reliefs that share one can be compared. Angles are in degrees.
+    """The lit surface without axes, as in Li et al.'s Figure 1.
+
+    Heights and colours follow `scale`, so reliefs that share one can be compared. Angles are in degrees.
 
     Only the shading is smoothed: heights are interpolated linearly, so no pit or peak is made up.
+
+    >>> ax = ll.plot.relief(result, azimuth=-40)
     """
     variable = chosen([result], variable)
     sheet, scale = Sheet.of(result, variable), scale or shared_scale([result], variable)

@@ -142,6 +142,9 @@ def shared_scale(
     """One scale for all the results: logarithmic for a positive loss that spans a factor of 30.
 
     A loss that goes negative and has a long tail gets a log scale from just below its least value.
+
+    >>> ll.plot.shared_scale([result], log=True, vmax=10).high == 10
+    True
     """
     variable = chosen(results, variable)
     arrays = [values_of(result, variable) for result in results]

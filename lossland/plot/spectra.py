@@ -16,7 +16,10 @@ from .text import label as users_label
 def spectrum(
     result: xr.Dataset, ax: Axes | None = None, *, label: str | None = None, width: float | None = None, **line: Any
 ) -> Axes:
-    """The smoothed density on a log axis. Triangles mark extreme eigenvalues; hollow ones have not converged."""
+    """The smoothed density on a log axis. Triangles mark extreme eigenvalues; hollow ones have not converged.
+
+    >>> ax = ll.plot.spectrum(ll.spectrum(loss, params, data, key=key, k=1))
+    """
     ax = axes_or_new(ax, width)
     has_density = "density" in result
     x, y = (result["eigenvalue"].values, result["density"].values) if has_density else (np.empty(0), np.empty(0))
@@ -54,7 +57,10 @@ def _matrix(result: xr.Dataset) -> str:
 
 
 def layers(result: xr.Dataset, *, width: float | None = None) -> Figure:
-    """Each layer's top eigenvalue and, with two standard errors, its trace, from `curvature_by_layer`."""
+    """Each layer's top eigenvalue and, with two standard errors, its trace, from `curvature_by_layer`.
+
+    >>> figure = ll.plot.layers(ll.curvature_by_layer(loss, params, data, key=key))
+    """
     rows, shown = np.arange(result.sizes["layer"]), ["largest", *["trace"] * bool(result["trace"].notnull().any())]
     sheet = figure(figure_width(width), (1.4 * len(rows) + 6) * em())
     axes = sheet.subplots(1, len(shown), sharey=True, squeeze=False)[0]

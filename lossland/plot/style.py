@@ -51,7 +51,11 @@ def _is_default(setting: Any) -> bool:
 
 
 def paper_style() -> AbstractContextManager[None]:
-    """8-point text and fine lines, for each setting that the user's style leaves alone."""
+    """8-point text and fine lines, for each setting that the user's style leaves alone.
+
+    >>> with ll.plot.paper_style():
+    ...     ll.plot.save(ll.plot.contour(result, width=3.25), "column.pdf")
+    """
     own_fonts = not _is_default("font.size")
     is_font = ("font.size", "labelsize", "fontsize", "titlesize")
     settings: Any = {k: v for k, v in _PAPER.items() if _is_default(k) and not (own_fonts and k.endswith(is_font))}
@@ -83,7 +87,11 @@ def _real_text() -> AbstractContextManager[None]:
 
 
 def figure_width(width: float | None) -> float:
-    """The given width in inches, or else the style's, or else a page's text width."""
+    """The given width in inches, or else the style's, or else a page's text width.
+
+    >>> ll.plot.figure_width(3.25)
+    3.25
+    """
     if width is None:
         return TEXT_WIDTH if _is_default("figure.figsize") else rcParams["figure.figsize"][0]
     if not _WIDTHS[0] <= width <= _WIDTHS[1]:
@@ -92,7 +100,11 @@ def figure_width(width: float | None) -> float:
 
 
 def figure(width: float, height: float) -> Figure:
-    """A figure of this size in inches, whose labels break and whose ticks thin out to fit."""
+    """A figure of this size in inches, whose labels break and whose ticks thin out to fit.
+
+    >>> ll.plot.figure(3.25, 2).get_size_inches().tolist()
+    [3.25, 2.0]
+    """
     return pyplot.figure(figsize=(width, height), layout=FittingLayout(), FigureClass=PaperFigure)
 
 
@@ -118,6 +130,10 @@ def panels(
 
     Where a panel would be narrower than `least` ems, the rows become columns or else wrap. A panel is `aspect` times as
     high as wide, and the figure has `extra` ems more for a legend. Or give each panel's `size` in inches.
+
+    >>> figure, axes = ll.plot.panels(2, 3, width=6.75)
+    >>> axes.shape
+    (2, 3)
     """
     if size is not None:
         width, aspect = width or size[0] * columns, size[1] / size[0]
@@ -154,7 +170,15 @@ def axes_or_new(ax: Axes | None, width: float | None = None, aspect: float = 0.7
 
 
 def letter(axes: Iterable[Axes], titles: Iterable[str]) -> None:
-    """Title the panels, and mark them (a), (b), ... in the order in which they are read."""
+    """Title the panels, and mark them (a), (b), ... in the order in which they are read.
+
+    A title that a panel has already, such as the note that its surface is sampled, goes on a further line.
+
+    >>> figure, axes = ll.plot.panels(1, 2)
+    >>> ll.plot.letter(axes, ["plain", "residual"])
+    >>> axes[1].get_title("left")
+    '(b) residual'
+    """
 
     def place(ax: Axes) -> tuple[float, float]:
         box = ax.get_position(original=True)
@@ -162,11 +186,16 @@ def letter(axes: Iterable[Axes], titles: Iterable[str]) -> None:
 
     titled = sorted(zip(axes, titles, strict=False), key=lambda pair: place(pair[0]))
     for (ax, title), mark in zip(titled, string.ascii_lowercase, strict=False):
-        ax.set_title(f"({mark}) {label(title)}", loc="left")
+        former = ax.get_title()
+        ax.set_title("")
+        ax.set_title(f"({mark}) {label(title)}" + f"\n{former}" * bool(former), loc="left")
 
 
 def save(drawing: Figure | Axes, path: FilePath, dpi: int = 300) -> None:
-    """Write a figure, or the figure of an axes, as PNG, PDF or SVG. Dense surfaces are images of `dpi` in all."""
+    """Write a figure, or the figure of an axes, as PNG, PDF or SVG. Dense surfaces are images of `dpi` in all.
+
+    >>> ll.plot.save(ll.plot.contour(result), "surface.svg")
+    """
     path = check_writable(path, *IMAGE_SUFFIXES)
     sheet = drawing.get_figure(root=True)
     assert sheet is not None

@@ -27,7 +27,10 @@ def surface(
     colorbar: bool = True,
     width: float | None = None,
 ) -> Any:
-    """A shaded surface on 3-D axes, cut level at the ends of the scale. Crosses on top mark diverged points."""
+    """A shaded surface on 3-D axes, cut level at the ends of the scale. Crosses on top mark diverged points.
+
+    >>> ax = ll.plot.surface(result, title="an MLP")
+    """
     variable = chosen([result], variable)
     sheet, scale = Sheet.of(result, variable), scale or shared_scale([result], variable)
     if ax is None:

@@ -50,7 +50,10 @@ def em() -> float:
 
 
 def small() -> float:
-    """In points, for numbers inside a picture: a little under the tick labels, but still legible."""
+    """In points, for numbers inside a picture: a little under the tick labels, but still legible.
+
+    >>> label = ll.plot.contour(result).text(0, 0, "minimum", size=ll.plot.small_text())
+    """
     ticks = FontProperties(size=rcParams["xtick.labelsize"]).get_size_in_points()
     return max(0.85 * ticks, min(ticks, _LEAST_POINTS))
 

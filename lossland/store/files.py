@@ -23,7 +23,11 @@ class WrongEnding(LosslandError):
 
 
 def check_writable(path: FilePath, *suffixes: str) -> Path:
-    """Refuse, before any long work, an output that could not be written at its end."""
+    """Refuse, before any long work, an output that could not be written at its end.
+
+    >>> ll.check_writable("table.csv", ".csv").name
+    'table.csv'
+    """
     path = Path(path).expanduser()
     if path.is_dir():
         raise LosslandError(f"cannot write {path}: it is a folder")
@@ -42,7 +46,10 @@ def check_new(path: FilePath, overwrite: bool) -> None:
 
 
 def write_atomically(path: FilePath, content: bytes) -> None:
-    """Afterwards the file holds either all of `content` or what it held before."""
+    """Afterwards the file holds either all of `content` or what it held before.
+
+    >>> ll.write_atomically("table.csv", result.to_dataframe().to_csv().encode())
+    """
     if is_dry_run.get():
         return
     path = Path(path).expanduser().resolve()
@@ -60,7 +67,11 @@ def write_atomically(path: FilePath, content: bytes) -> None:
 
 
 class Output:
-    """A file that a run will write. It replaces what was there at the start, but nothing that appeared since."""
+    """A file that a run will write. It replaces what was there at the start, but nothing that appeared since.
+
+    >>> output = ll.Output(ll.check_writable("later.nc", ".nc"))
+    >>> output.write(lambda path: ll.save(result, path))
+    """
 
     def __init__(self, path: FilePath) -> None:
         self._suffix, self._path = Path(path).suffix, Path(path).expanduser().resolve()

@@ -17,7 +17,12 @@ _GROUPS = ("xdirection", "ydirection")
 
 
 def load_directions(path: FilePath, net: Net) -> tuple[PyTree, ...]:
-    """The one or two directions of a file, as pytrees like the parameters of `net`."""
+    """The one or two directions of a file, as pytrees like the parameters of `net`.
+
+    >>> net = ll.nets.named("resnet8", (32, 32, 3), 10)
+    >>> ll.save_directions(ll.random_directions(key, net.init(key)[0]), "directions.h5", net)
+    >>> dx, dy = ll.load_directions("directions.h5", net)
+    """
     names, like = parameter_names(net), jax.eval_shape(net.init, jax.random.key(0))[0]
     with reading(path, "a direction file") as path, h5py.File(path, "r", locking=False) as file:
         check_hdf5(file)
@@ -33,7 +38,11 @@ def load_directions(path: FilePath, net: Net) -> tuple[PyTree, ...]:
 
 
 def save_directions(directions: Sequence[PyTree], path: FilePath, net: Net) -> None:
-    """Write one or two directions for Li et al.'s code."""
+    """Write one or two directions for Li et al.'s code.
+
+    >>> net = ll.nets.named("resnet8", (32, 32, 3), 10)
+    >>> ll.save_directions(ll.random_directions(key, net.init(key)[0]), "directions.h5", net)
+    """
     check_writable(path, ".h5")
     with h5py.File(buffer := io.BytesIO(), "w") as file:
         for group, direction in zip(_GROUPS[: len(directions)], directions, strict=True):

@@ -16,6 +16,9 @@ def cached(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """A pure function of arrays, compiled, with NumPy results. A study keeps them, and its plan counts them.
 
     `f` is traced at every call, so a changed global is seen. If it is jitted, it is traced once for each shape.
+
+    >>> ll.cached(lambda x: x.sum())(np.ones(3)).item()
+    3.0
     """
     known: dict[Hashable, Traced] = {}
 

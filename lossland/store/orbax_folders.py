@@ -24,6 +24,7 @@ def read_weights(folder: Path, shapes: tuple[PyTree, PyTree], item: str | None) 
         # NNX keeps each array in a box.
         stored |= {(*start, *_unboxed(leaf.names)): leaf.value for leaf in trees.leaves(_restored(part))}
     params_at = _place_of("parameters", shapes[0], stored, tuple(item.split("/")) if item else None)
+    stored = _with_own_state(stored, params_at)
     state_at = _place_of("state", shapes[1], stored, None, near=params_at) if jax.tree.leaves(shapes[1]) else ()
     wanted = [
         [(*at, *leaf.names) for leaf in trees.leaves(like)]
@@ -38,6 +39,17 @@ def read_weights(folder: Path, shapes: tuple[PyTree, PyTree], item: str | None) 
         for like, own in zip(shapes, wanted, strict=True)
     )
     return params, state
+
+
+def _with_own_state(stored: dict[Names, Any], params_at: Names) -> dict[Names, Any]:
+    """Beside "ema_params", "ema_batch_stats" takes the place of "batch_stats"."""
+    if not params_at or params_at[-1] == "params" or not params_at[-1].endswith("params"):
+        return stored
+    *parent, name = params_at
+    prefix, depth = name.removesuffix("params"), len(parent)
+    own = [names for names in stored if list(names[:depth]) == parent and names[depth].startswith(prefix)]
+    renamed = {(*parent, one[depth].removeprefix(prefix), *one[depth + 1 :]): stored[one] for one in own}
+    return stored | renamed
 
 
 def _unboxed(names: Names) -> Names:
@@ -84,8 +96,10 @@ def _place_of(what: str, like: PyTree, stored: Mapping[Names, Any], item: Names 
             (one for one in leaves if getattr(stored.get((*start, *one.names)), "shape", None) != one.shape), None
         )
 
-    def shared(start: Names) -> int:
-        return next((index for index, name in enumerate(start) if near[index : index + 1] != (name,)), len(start))
+    def shared(start: Names) -> tuple[int, int]:
+        """Without a place to be near, all are alike."""
+        count = next((index for index, name in enumerate(start) if near[index : index + 1] != (name,)), len(start))
+        return (count, -len(start)) if near else (0, 0)
 
     fitting = [start for start in starts if misfit(start) is None]
     if not fitting:

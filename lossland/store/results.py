@@ -21,7 +21,11 @@ FORMAT_VERSION = 1
 
 
 def provenance(kind: str, settings: dict[str, Any], precision: str | None = None) -> dict[str, Any]:
-    """The attributes that every result has. NetCDF takes no dict, bool or None, so those are JSON."""
+    """The attributes that every result has. NetCDF takes no dict, bool or None, so those are JSON.
+
+    >>> ll.provenance("sweep", {"width": 16})["settings"]
+    '{"width": 16}'
+    """
     device = jax.local_devices()[0]
     return {
         "format_version": FORMAT_VERSION,
@@ -43,7 +47,11 @@ def as_json(value: Any) -> str:
 
 
 def settings(result: xr.Dataset) -> dict[str, Any]:
-    """The settings that a result was made with."""
+    """The settings that a result was made with.
+
+    >>> ll.settings(result)["scaling"]
+    ['filter', 'filter']
+    """
     return dict(json.loads(result.attrs["settings"]))
 
 
@@ -56,7 +64,10 @@ def check_result_name(path: FilePath) -> Path:
 
 
 def save(result: xr.Dataset, path: FilePath) -> None:
-    """Write a result as NetCDF, atomically. Labels that are neither all numbers nor all text become text."""
+    """Write a result as NetCDF, atomically. Labels that are neither all numbers nor all text become text.
+
+    >>> ll.save(result, "surface.nc")
+    """
     path = check_result_name(path)
     mixed = {name: labels for name, labels in result.coords.items() if labels.dtype == object and labels.ndim == 1}
     texts = {name: labels.copy(data=[str(label) for label in labels.values]) for name, labels in mixed.items()}
@@ -67,7 +78,12 @@ def save(result: xr.Dataset, path: FilePath) -> None:
 
 
 def load(path: FilePath) -> xr.Dataset:
-    """A lossland result, finished or not, or a surface file written by Li et al.'s code."""
+    """A lossland result, finished or not, or a surface file written by Li et al.'s code.
+
+    >>> ll.save(result, "surface.nc")
+    >>> ll.load("surface.nc")["loss"].dims
+    ('y', 'x')
+    """
     with reading(path, "a lossland result or a surface file") as path:
         with h5py.File(path, "r", locking=False) as file:
             check_hdf5(file)
@@ -82,7 +98,10 @@ def load(path: FilePath) -> xr.Dataset:
 
 
 def export(result: xr.Dataset, path: FilePath) -> None:
-    """Write a surface for other programs: .h5 for Li et al.'s plotting code, or .vtp for ParaView."""
+    """Write a surface for other programs: .h5 for Li et al.'s plotting code, or .vtp for ParaView.
+
+    >>> ll.export(result, "surface.vtp")
+    """
     path = check_writable(path, ".h5", ".vtp")
     if is_refined(result):
         raise LosslandError(

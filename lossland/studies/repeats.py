@@ -19,6 +19,9 @@ def repeat(f: Callable[..., Any], axes: Mapping[str, Iterable[Any]], *, progress
 
     `f` returns a Dataset, or a dict of numbers and DataArrays. Unlike in `sweep` it is not traced, so it may call any
     instrument and use NumPy. Calls overlap, so it must not draw from a generator that they share.
+
+    >>> ll.repeat(lambda width, seed: {"size": 64 * width}, {"width": [8, 16], "seed": range(3)})["size"].shape
+    (2, 3)
     """
     found = axes_of(axes)
     combinations = list(itertools.product(*(axis.values for axis in found.values())))

@@ -41,6 +41,12 @@ def run_experiment(
 
     It writes `out/NAME.{nc,json,txt,png,pdf}`, prints the claims and gives the result. A dict changes a part of a
     nested setting, as in `run_experiment("depth_sweep", depths=[8, 20], recipe={"steps": 500})`.
+
+    >>> import contextlib, io
+    >>> with contextlib.redirect_stdout(io.StringIO()):
+    ...     found = ll.run_experiment("collapse", "smoke", seeds=2)
+    >>> found.sizes["seed"]
+    2
     """
     experiment = Experiment.find(name)
     config = changed(experiment.preset(preset), settings, experiment.name)
@@ -48,7 +54,11 @@ def run_experiment(
 
 
 def plan_experiment(name: FilePath, preset: str = "default", **settings: Any) -> Plan:
-    """What `run_experiment` would compute. Print it, or read its `.operations`, `.seconds` and `.rows`."""
+    """What `run_experiment` would compute. Print it, or read its `.operations`, `.seconds` and `.rows`.
+
+    >>> ll.plan_experiment("collapse", "smoke", seed=7).operations > 0
+    True
+    """
     experiment = Experiment.find(name)
     return plan(experiment, changed(experiment.preset(preset), settings, experiment.name))
 

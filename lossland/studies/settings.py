@@ -26,7 +26,11 @@ _PATHS = ("data", "checkpoints", "li_data", "branch")
 
 @dataclass(frozen=True)
 class Study:
-    """The base of a study's `Config`. Each field is a flag of `lossland run`."""
+    """The base of a study's `Config`. Each field is a flag of `lossland run`.
+
+    >>> len(ll.Study(seeds=3).keys)
+    3
+    """
 
     seeds: int = 5
     """How many independent repeats. With fewer than five, claims are undecided."""
@@ -47,7 +51,12 @@ class Study:
 
 @dataclass(frozen=True)
 class DataStudy(Study):
-    """A study of labelled data, of any shape and number of classes."""
+    """A study of labelled data, of any shape and number of classes.
+
+    >>> config = ll.DataStudy(data="digits")
+    >>> config.inputs, config.classes
+    (64, 10)
+    """
 
     data: str = "mnist1d"
     """mnist1d, digits, cifar10 (once fetched), or any file or folder that `lossland train` reads."""

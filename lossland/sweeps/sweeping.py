@@ -41,6 +41,11 @@ def sweep(
     `static`, holds other things, decides a shape or a branch, or enters arithmetic that 32 bits would spoil. If it
     draws from NumPy's generators, it is called run by run. On a CPU, convolutions and matrix factorisations are not
     vmapped.
+
+    >>> def final_loss(rate, seed):
+    ...     return ll.train(loss, data, ll.Recipe(20, learning_rate=rate), jax.random.key(seed)).losses[-1]
+    >>> ll.sweep(final_loss, {"rate": [0.01, 0.1], "seed": range(3)})["value"].dims
+    ('rate', 'seed')
     """
     found = axes_of(axes)
     static = [static] if isinstance(static, str) else static

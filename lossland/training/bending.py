@@ -40,6 +40,10 @@ def bezier_curve(
 
     The recipe's weight decay acts on the weights at that t. An `Objective` is taken in training mode, with the `state`
     of either end. Any other loss that has running statistics needs `statistics(params, batch)`, as `recomputed` does.
+
+    >>> curve = ll.bezier_curve(loss, params, other.params, data, ll.Recipe(300), key)
+    >>> ll.measures.loss_barrier(curve.surface(loss, data, points=11)) < 0.1
+    True
     """
     if callable(data) or data is None:
         raise LosslandError("a curve is trained on batches, so give the data as arrays")

@@ -20,7 +20,7 @@ from ..store import orbax_folders, torch_files, torch_names
 from ..store.files import check_writable, write_atomically
 from ..store.limits import check_claim
 from ..store.results import as_json
-from .objective import Objective
+from .objective import LossName, Objective
 from .shortcuts import check_shortcuts
 from .signatures import check_signature, signature_of
 
@@ -35,8 +35,9 @@ class Snapshot(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`loss` holds the architecture and the preprocessing; `losses` has one entry a training step.
+    """A trained net, with all that is needed to use it.
 
+    `loss` holds the architecture and the preprocessing, and `losses` has one entry per training step.
     `training` says how it was trained, and `optimiser` holds the optimiser's arrays while that is unfinished.
     `records` has what `train` recorded, with a row for each of `records["step"]`.
     """
@@ -75,7 +76,10 @@ def check_checkpoint_name(path: FilePath) -> Path:
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: FilePath) -> None:
-    """Write a checkpoint, atomically."""
+    """Write a checkpoint, atomically.
+
+    >>> ll.save_checkpoint(run, "net.safetensors")
+    """
     check_checkpoint_name(path)
     content = {
         "params": checkpoint.params,
@@ -114,6 +118,7 @@ def load_checkpoint(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     item: str | None = None,
+    loss: LossName | None = None,
 ) -> Checkpoint:
     """A lossland checkpoint, Orbax's folder, or a PyTorch ResNet's state dict (.safetensors, .t7, .th, .pt or .pth).
 
@@ -123,21 +128,27 @@ def load_checkpoint(
     Other programs' files do not say how their inputs were scaled, so they need `mean` and `std`. A state dict also
     needs `model`, and Orbax's folder `net`. That folder may be a checkpoint's, a step's or a manager's, which gives its
     last step. If it holds the parameters twice, as with a moving average, `item` is the path of the ones to take.
+    Its `loss` is cross-entropy unless you name another.
+
+    >>> ll.save_checkpoint(run, "net.safetensors")
+    >>> ll.load_checkpoint("net.safetensors").net == run.net
+    True
     """
     given = {"--model": model, "--mean": mean, "--std": std, "--net": net, "--branch": branch, "--item": item}
+    given["--loss"] = loss
     with reading(path, "a checkpoint") as path:
         if path.is_dir():
-            _check_given("an Orbax checkpoint", given, ["--net", "--mean", "--std"], ["--item"])
+            _check_given("an Orbax checkpoint", given, ["--net", "--mean", "--std"], ["--item", "--loss"])
             assert net is not None and mean is not None and std is not None
-            loss = Objective(net, mean=tuple(mean), std=tuple(std))
-            return Checkpoint(loss, *orbax_folders.read_weights(path, shapes_of(net), item))
+            objective = Objective(net, loss or "cross_entropy", tuple(mean), tuple(std))
+            return Checkpoint(objective, *orbax_folders.read_weights(path, shapes_of(net), item))
         tensors, header = _read(path)
         if header is None:
             _check_given("not written by lossland", given, ["--model", "--mean", "--std"])
             assert model is not None and mean is not None and std is not None
             return _from_state_dict(tensors, model, mean, std)
-        if any(value is not None for value in (model, mean, std, item)):
-            raise LosslandError("a lossland checkpoint carries its own --model, --mean and --std; omit them")
+        if any(value is not None for value in (model, mean, std, item, loss)):
+            raise LosslandError("a lossland checkpoint carries its own --model, --mean, --std and --loss; omit them")
         net = catalogue.from_description(header["net"], net, branch)
         found = _from_ours(tensors, header, Objective(net, **header["loss"], **header.get("inputs", {})))
         if header.get("signature"):

@@ -65,6 +65,10 @@ def train(
 
     Under `jit` or `vmap`, as in `sweep`, the whole run is one `scan`; the key, `depth`, the branch scale, the
     learning rate, the weight decay and the settings of an optax optimiser may then be traced.
+
+    >>> norms = {"norm": lambda moment: ll.gradient_norms(moment.params)}
+    >>> list(ll.train(loss, data, ll.Recipe(20), key, record=norms, every=10).records)
+    ['step', 'norm/0', 'norm/1']
     """
     if not isinstance(loss, Objective):
         remedy = "ll.Objective(net)" if isinstance(loss, Net) else "ll.Objective(net), for a net with init and apply"

@@ -29,13 +29,17 @@ class Objective:
 
     The net sees `(x - mean) / std`, over the last axis. Cross-entropy takes the outputs as logits, and a
     single output as the log-odds of class 1; after a sigmoid output layer, use squared error, which is
-    summed over the outputs. Without a mean and a deviation, whole numbers stay whole, as tokens must.
+    summed over the outputs. Without a mean and a deviation, whole numbers stay whole, as tokens must; only
+    bytes are taken for pixels.
 
     Labels may also be sequences, for logits (examples, length, classes). A negative label is then padding, and every
     other one counts alike.
 
     `typical` has the features' sizes in training, for `check_inputs`. `features` and `classes` are the names that
     the data had, if any.
+
+    >>> ll.Objective(run.net).standardised(data[0])(params, data)["loss"].shape
+    (1536,)
     """
 
     net: Net

@@ -24,13 +24,18 @@ _REPLACED_BY = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """SGD has Nesterov momentum. Gradients are clipped to norm `clip`, then `weight_decay * w` is added.
+    """How a net is trained: the optimiser, its schedule and the augmentation.
+
+    SGD has Nesterov momentum. Gradients are clipped to norm `clip`, then `weight_decay * w` is added.
 
     `warmup` is the share of steps over which the rate rises from zero. `augment` pads each image by an
     eighth of its side, crops at random and flips half. The rate and the decay may be traced.
 
     `optimiser` may be any of optax's. It is then the whole update, so nothing is clipped, decayed or scheduled for it.
     `schedule` may be any function from the step to the learning rate itself, as optax's are.
+
+    >>> built_in = ll.Recipe(steps=1000, optimiser="adam", learning_rate=1e-3, warmup=0.1)
+    >>> from_optax = ll.Recipe(steps=1000, optimiser=optax.adamw(optax.cosine_decay_schedule(1e-3, 1000)))
     """
 
     steps: int = 1500

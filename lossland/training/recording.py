@@ -22,7 +22,8 @@ Records = OrderedDict[str, Array]
 class Moment(NamedTuple):
     """What a measure is given: the net after `step` steps, and the optimiser's state.
 
-    At step 0, the running statistics and the optimiser have seen the first batch, so that neither is a placeholder.
+    At step 0, the state and the optimiser have seen the first batch. A Flax module's running statistics follow its own
+    momentum, so they lag behind the weights for some hundred steps; `loss.calibrate` gives fresh ones.
     """
 
     step: Whole
@@ -65,15 +66,19 @@ class Recorder:
 class Sharpness:
     """A measure for `train`: the top eigenvalue on `batch`, each time from the last vector. NaN if not converged.
 
-    `preconditioner` is a function of the optimiser's state, such as `adam_preconditioner`. With `in_training`, an
-    `Objective` is taken in training mode, whose curvature is the one that the optimiser meets; that matters with batch
-    norm. The rest is as in `top_eigenpair`.
+    `preconditioner` is a function of the optimiser's state, such as `adam_preconditioner`. An `Objective` is
+    taken in training mode, whose curvature is the one that the optimiser meets, unless `in_training` is false. That
+    matters with batch norm. The rest is as in `top_eigenpair`.
+
+    >>> record = {"sharpness": ll.Sharpness(loss, data, tol=0.01)}
+    >>> ll.train(loss, data, ll.Recipe(20), key, record=record, every=10).records["sharpness"].shape
+    (3,)
     """
 
     loss: Loss
     batch: PyTree
     _: KW_ONLY
-    in_training: bool = False
+    in_training: bool = True
     preconditioner: Callable[[PyTree], PyTree] | None = None
     select: Select = None
     matrix: Matrix = "hessian"
@@ -85,7 +90,7 @@ class Sharpness:
 
     def __call__(self, moment: Moment, vector: PyTree) -> tuple[Array, PyTree]:
         pair = top_eigenpair(
-            self._training_loss if self.in_training else self.loss,
+            self._training_loss if self.in_training and hasattr(self.loss, "in_training") else self.loss,
             moment.params,
             self.batch,
             vector,

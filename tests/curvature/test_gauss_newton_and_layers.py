@@ -51,8 +51,15 @@ def test_any_loss_marks_its_outputs_also_inside_jit_and_a_penalty_keeps_its_curv
     expected = np.linalg.eigvalsh(dense_gauss_newton(lambda p: LOSS.net.apply(p, X), params))[-1] + 2
     pair = ll.top_eigenpair(jax.jit(loss), params, (X, Y), key, matrix="gauss_newton")
     assert float(pair.value) == pytest.approx(expected, rel=1e-3)
+    # The marked outputs are not the ones that the loss goes on from.
     with pytest.raises(ll.LosslandError, match="ll.mark_outputs"):
-        ll.spectrum(lambda *given: loss(*given, lambda z: z), params, (X, Y), key=key, matrix="gauss_newton")
+        ll.spectrum(
+            lambda *given: loss(*given, lambda z: (ll.mark_outputs(z), z)[1]),
+            params,
+            (X, Y),
+            key=key,
+            matrix="gauss_newton",
+        )
 
 
 @pytest.mark.parametrize("matrix", ["hessian", "gauss_newton"])

@@ -162,6 +162,18 @@ def test_a_resumed_run_has_the_records_of_an_unbroken_one(key, tmp_path, monkeyp
 
 def test_sharpness_in_training_mode_is_that_of_the_batchs_own_statistics(key):
     loss = ll.Objective(ll.nets.DeepMLP(16, 3, 4, 3))
-    run = ll.train(loss, DATA, ll.Recipe(2), key, record={"top": ll.Sharpness(loss, DATA, in_training=True)}, every=2)
+    run = ll.train(loss, DATA, ll.Recipe(2), key, record={"top": ll.Sharpness(loss, DATA)}, every=2)
     hessian = dense_hessian(lambda p: loss(p, DATA, loss.calibrate(p, DATA))["loss"].mean(), run.params)
     assert run.records["top"][-1] == pytest.approx(np.linalg.eigvalsh(hessian)[-1], rel=1e-3)
+
+
+def test_an_eigenvalue_that_is_just_ahead_is_seldom_missed(key, rng):
+    diagonal = np.concatenate([[1, 1.02], rng.random(2000) / 8]).astype("f")
+
+    def value(noise, tol):
+        stale = {"w": jnp.zeros(len(diagonal)).at[0].set(1 + noise)}
+        return ll.top_eigenpair(lambda p, d: jnp.sum(d * p["w"] ** 2) / 2, stale, diagonal, stale, tol=tol).value
+
+    for tol in (1e-3, 1e-4):
+        values = jax.jit(jax.vmap(value, (0, None)))(jax.random.uniform(key, 1000), tol)
+        assert np.mean(values < 1.015) < 100 * tol + 2 * (100 * tol / 1000) ** 0.5

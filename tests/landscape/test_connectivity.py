@@ -11,7 +11,7 @@ import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from nets.own_nets import LinenNet
+from nets.own_nets import LinenNet, nnx_net
 
 import lossland as ll
 from benchmarks.planting import shuffled_conv_net
@@ -120,6 +120,16 @@ def grouped(x):
     return nn.GroupNorm(2)(nn.Dense(6)(nn.relu(nn.Dense(5)(x))))
 
 
+def quantised(x):
+    z, codes = nn.Dense(6)(nn.relu(nn.Dense(5)(x))), nn.Embed(7, 6)
+    return codes(codes.attend(z).argmax(-1))
+
+
+def ensemble(x):
+    z = nn.relu(nn.DenseGeneral((3, 4))(nn.relu(nn.Dense(5)(x))))
+    return nn.Einsum((3, 4), "nyxkh,kh->nyxk")(z)
+
+
 def ranked(x):
     return jnp.fft.rfft(nn.Dense(6)(nn.relu(nn.Dense(5)(x)))).real
 
@@ -138,7 +148,7 @@ def two_of(body):
 
 @pytest.mark.parametrize(
     ("body", "groups"),
-    [(gated, [5]), (dense_net, [4, 5]), (depthwise, [6]), (recurrent, [5]), (embedded, [7]), (half_fixed, [5])],
+    [(gated, [5]), (dense_net, [4, 5]), (depthwise, [6]), (recurrent, [5]), (embedded, [7])],
 )
 def test_other_structures_are_followed_and_keep_their_function(body, groups):
     loss, first, second = two_of(body)
@@ -147,7 +157,17 @@ def test_other_structures_are_followed_and_keep_their_function(body, groups):
     np.testing.assert_allclose(loss(matched.params, DATA), loss(second, DATA), rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize(("body", "reason"), [(attention, "heads"), (grouped, "groups"), (ranked, "through fft")])
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (attention, "heads"),
+        (grouped, "groups"),
+        (ranked, "through fft"),
+        (half_fixed, "constants"),
+        (quantised, ""),
+        (ensemble, "heads"),
+    ],
+)
 def test_what_cannot_be_followed_is_refused_or_left_in_place(body, reason):
     loss, first, second = two_of(body)
     with pytest.raises(ll.LosslandError, match=f"cannot match params/.*{reason}.*partly=True"):
@@ -225,8 +245,21 @@ def test_the_bend_goes_where_the_mean_loss_along_the_curve_is_least(decay, key):
 def test_matching_removes_most_of_the_barrier_between_wide_mlps():
     data = ll.load_data("digits").train
     loss = ll.Objective(MLP((64, 512, 512, 512, 10))).standardised(data[0])
-    recipe = ll.Recipe(600, optimiser=optax.adam(1e-3))
+    recipe = ll.Recipe(1000, weight_decay=3e-3)
     first, second = (ll.train(loss, data, recipe, jax.random.key(seed)).params for seed in (0, 1))
     straight = ll.plane_through([first, second]).surface(loss, data, x=np.linspace(0, 1, 25))
     matched = ll.match_weights(loss, first, second, data).surface(loss, data)
     assert ll.measures.loss_barrier(matched) < ll.measures.loss_barrier(straight) / 4 and straight.loss.max() > 0.1
+
+
+def test_an_nnx_module_with_dropout_is_matched_as_it_is(nnx):
+    first, second = (nnx_net(nnx, 32)(nnx.Rngs(seed)) for seed in (0, 1))
+    for module in (first, second):
+        module.eval()
+
+    def loss(module, batch):
+        return optax.softmax_cross_entropy(module(batch[0]), jax.nn.one_hot(batch[1], 3))
+
+    matched = ll.match_weights(loss, first, second, DATA)
+    assert matched.groups == (6,)
+    np.testing.assert_allclose(matched.params(DATA[0]), second(DATA[0]), atol=1e-6)

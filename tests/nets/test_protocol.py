@@ -192,3 +192,32 @@ def test_every_token_counts_alike_and_padding_not_at_all(key):
     assert ll.evaluate(loss, params, (TOKENS, labels), batch_size=4)["loss"] == pytest.approx(expected, rel=1e-5)
     assert ll.train(loss, (TOKENS, labels), ll.Recipe(steps=1), key).losses[0] == pytest.approx(expected, rel=1e-5)
     assert all(np.isnan(loss.net.apply(params, np.array([[token]]))).all() for token in (-1, 3))
+
+
+def test_dropout_that_the_mode_does_not_reach_is_refused(key):
+    net = Linen(nn.Sequential([nn.Dense(3), nn.Dropout(0.5, deterministic=True)]), IMAGES)
+    with pytest.raises(ll.LosslandError, match="its dropout is off"):
+        net.apply_in_training(*net.init(key)[:1], IMAGES, None, key)
+
+
+def test_nnx_takes_its_variables_by_name_and_its_mode_in_any_attribute(nnx, key):
+    class Net(nnx.Module):
+        def __init__(self, rngs, flag="training"):
+            self.layers, self.rngs = nnx.List([nnx.Linear(1, 1, rngs=rngs) for _ in range(12)]), rngs
+            self.flag = flag
+            setattr(self, flag, True)
+
+        def __call__(self, x):
+            for layer in self.layers:
+                x = jnp.sin(layer(x) + 1)
+            return x + jax.random.normal(self.rngs(), x.shape) if getattr(self, self.flag) else x
+
+    module = Net(nnx.Rngs(key))
+    module.training = False
+    params, _ = NNX(Net).init(key)
+    as_restored = {"layers": {str(index): layer for index, layer in params["layers"].items()}}
+    close(NNX(Net).apply(as_restored, IMAGES), module(IMAGES))
+    with pytest.raises(ll.LosslandError, match="has no others/0/bias"):
+        NNX(Net).apply(params | {"others": params["layers"]}, IMAGES)
+    with pytest.raises(ll.LosslandError, match="it draws random numbers"):
+        NNX(partial(Net, flag="noisy")).apply(params, IMAGES)

@@ -182,3 +182,27 @@ def test_the_command_line_trains_and_measures_a_net_of_ones_own(cli, tmp_path):
     cli("surface --checkpoint orbax --net a.py:net --data digits --x=0:1:2 --out b.nc", *scaling)
     assert ll.load("a.nc").accuracy[0] > 0.5
     np.testing.assert_array_equal(ll.load("a.nc").loss, ll.load("b.nc").loss)
+
+
+def test_averaged_weights_come_with_their_own_statistics(key, tmp_path):
+    net, variables = ll.nets.Linen(LinenNet(), DATA[0]), LinenNet().init(key, DATA[0], False)
+    average = jax.tree.map(lambda leaf: leaf + 1, variables)
+    beside = saved(variables | {f"ema_{name}": tree for name, tree in average.items()}, tmp_path / "beside")
+    nested = saved(variables | {"ema": average}, tmp_path / "nested")
+    for folder, item, expected in [
+        (beside, "ema_params", average),
+        (nested, "ema/params", average),
+        (nested, "params", variables),
+    ]:
+        found = ll.load_checkpoint(folder, net=net, item=item, **RAW)
+        equal({"params": found.params, **found.state}, expected)
+
+
+@pytest.mark.parametrize(("saved_with", "opened_with"), [(jax.nn.relu6, jax.nn.relu), (jnp.log, jnp.sqrt)])
+def test_code_that_differs_only_on_some_inputs_is_told_apart(saved_with, opened_with, key, tmp_path):
+    params = jax.tree.map(jnp.abs, two_functions().init(key)[0])
+    trained = ll.Checkpoint(ll.Objective(two_functions(saved_with)), params, training={"input_shape": [16]})
+    ll.save_checkpoint(trained, tmp_path / "a.safetensors")
+    equal(ll.load_checkpoint(tmp_path / "a.safetensors", net=two_functions(saved_with)).params, params)
+    with pytest.raises(ll.LosslandError, match="computes another function"):
+        ll.load_checkpoint(tmp_path / "a.safetensors", net=two_functions(opened_with))
