@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 # Installed without their own requirements, which would replace that PyTorch.
 PEERS := pyhessian curvlinops-for-pytorch backpack-for-pytorch einconv einops linear_operator tqdm unfoldNd
 
-.PHONY: demo test test-slow test-paper test-oldest lint docs figures figures-li2018 bench torch
+.PHONY: demo test test-slow test-paper test-oldest lint docs figures figures-li2018 figures-distilgpt2 bench torch
 
 demo: $(VENV)/.installed
 	$(BIN)/lossland run quickstart
@@ -44,6 +44,10 @@ figures: $(VENV)/.installed
 figures-li2018: $(VENV)/.installed
 	$(BIN)/lossland run li2018 --out results --overwrite $(call reference,--data)
 	cp results/li2018.png results/li2018-2.png results/li2018.txt results/li2018.json results/li2018.nc figures/
+
+figures-distilgpt2: $(VENV)/.installed-language
+	$(BIN)/python examples/distilgpt2.py
+	cp results/distilgpt2.png results/distilgpt2.nc figures/
 
 bench: torch
 	$(BIN)/pip install --quiet --no-deps $(PEERS)

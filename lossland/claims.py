@@ -73,7 +73,7 @@ def _estimate(samples: Samples, over: str) -> _Estimate:
         return _Estimate(value, error, (value - reach, value + reach), samples.basis, None)
     values = np.asarray(samples).ravel()
     if _repeats(samples) != len(values):
-        raise LosslandError("values that share a seed are not independent; give one value a seed, such as their mean")
+        raise LosslandError("values that share a seed are not independent; give one value per seed, such as their mean")
     count, (mean, error) = len(values), _mean_and_error(values)
     if values.dtype == bool and count > 1:
         # Clopper and Pearson's interval. Student's would have no width where all seeds agree.
@@ -115,7 +115,7 @@ def _between(claim: str, samples: Samples, over: str, least: float, most: float,
 def above(claim: str, samples: Samples, bound: float, *, over: str = "seeds") -> Claim:
     """Supported if the mean's interval, by Student's t, is above `bound`, and contradicted if it is below.
 
-    `samples` has one value a seed; to compare two nets, give their difference seed by seed. True and False count as
+    `samples` has one value per seed; to compare two nets, give their difference seed by seed. True and False count as
     a share, with an exact interval. With fewer than five values, or one that is not finite, a claim is undecided.
     For given nets, `over` names what the values are independent repeats of, or `samples` is one `Measured`.
 

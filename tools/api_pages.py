@@ -83,7 +83,7 @@ def names_on(page: str) -> list[str]:
 def _public(module: Any) -> list[str]:
     """Without `__all__`, what the module defines and the package does not offer under a shorter name."""
     own = [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-    return getattr(module, "__all__", [name for name in own if name[0] != "_" and name not in ll.__all__])
+    return getattr(module, "__all__", [name for name in own if name[0] != "_" and name not in dir(ll)])
 
 
 def _signature(function: Any) -> str:

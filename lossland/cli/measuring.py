@@ -50,7 +50,7 @@ def report(result: Any, out: Path) -> None:
     loss = result["loss"]
     print(
         f"wrote {out}: {loss.size} points, loss {loss.min():.4g} to {loss.max():.4g}, "
-        f"{result['examples'].mean():.0f} examples a point"
+        f"{result['examples'].mean():.0f} examples per point"
     )
 
 

@@ -69,7 +69,7 @@ def spectrum(
 
     "largest" falls and "smallest" rises; each has "_vector", "_residual" and "_converged" beside it. A pair
     has converged when |Hv - λv| <= tol*|λ|, or when λ is zero to within rounding. The search
-    stops after `max_products` Hessian products. The trace costs one more a probe and the density 40; zero
+    stops after `max_products` Hessian products. The trace costs one more per probe and the density 40; zero
     probes leave them out.
 
     A large model needs five vectors for each eigenpair and five more, on the device and sharded like the weights.

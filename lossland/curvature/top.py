@@ -27,7 +27,7 @@ from .vectors import Vector, dot
 
 # A warm start gets noise of this size along every direction, so that an eigenvalue which has overtaken its own leaves
 # a residual. Most of the noise lies where a net's Hessian is nearly zero, and goes in about one more product.
-_FRESH_SHARE, _LEAST_WARM_PRODUCTS = 0.4, 3
+_FRESH_SHARE, _LEAST_WARM_PRODUCTS = 0.2, 3
 
 
 class Eigenpair(NamedTuple):
@@ -64,9 +64,9 @@ def top_eigenpair(
     P^-1/2 H P^-1/2, which has the eigenvalues of P^-1 H.
 
     The pair has `converged` when its residual is at most `tol` times its value. If not, the value is a lower bound.
-    A warm start gets a random part, so that it finds an eigenvalue that has overtaken its own. Any random start
-    can miss one that is only just ahead. If that is by 2%, at the default `tol`, it happens in up to a tenth of the warm
-    calls and in fewer cold ones. The odds fall in proportion to `tol`, and each call tries anew.
+    A warm start gets a random part, so that it finds an eigenvalue that has overtaken its own. Any random start can
+    miss one that is only just ahead. For 2% at the default `tol`, that happens in up to a fifth of the warm calls, and
+    a fifth as often from a key. The odds grow with `tol` and fall with the lead, and each call tries anew.
 
     >>> pair = ll.top_eigenpair(loss, params, data, key)
     >>> bool(ll.top_eigenpair(loss, params, data, pair.vector).converged)

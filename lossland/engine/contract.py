@@ -19,7 +19,7 @@ from .workers import Workers
 
 # What rounding explains, in float32 and in the narrower types.
 _RTOL, _NARROW_RTOL = 1e-4, 2e-2
-_WEIGH = f'return {{"loss": one value an example, "{SAMPLE_WEIGHT}": what each counts for, such as its tokens}}'
+_WEIGH = f'return {{"loss": one value per example, "{SAMPLE_WEIGHT}": what each counts for, such as its tokens}}'
 
 
 class Contract:

@@ -60,7 +60,7 @@ class Model:
         return self._params_from(weights[: self._parameters]), self._state_from(weights[self._parameters :])
 
     def outputs(self, weights: Weights, batch: PyTree) -> dict[str, Array]:
-        """Each metric, as the batch's mean or as one value an example."""
+        """Each metric, as the batch's mean or as one value per example."""
         params, state = self.rebuilt(weights)
         try:
             returned = self._loss(params, batch) if state is None else self._loss(params, batch, state)
@@ -82,10 +82,10 @@ def _named(returned: Any, count: int | None) -> dict[str, Array]:
         rows = shape[0] if count is None and shape else count
         got = str(shape).replace(str(count), "N") if count and count % PROBE_SIZE == 0 else shape
         if name == SAMPLE_WEIGHT and shape not in ((rows,), (rows, 1)):
-            raise LosslandError(f"{name} must be one value an example, (N,), such as its count of tokens; got {got}")
+            raise LosslandError(f"{name} must be one value per example, (N,), such as its count of tokens; got {got}")
         if shape not in ((), (rows,), (rows, 1)):
             raise LosslandError(
-                f"{name} must be the batch's mean or one value an example, (N,); got {got}. "
+                f"{name} must be the batch's mean or one value per example, (N,); got {got}. "
                 'For several metrics, return a dict with the key "loss"'
             )
         if jnp.iscomplexobj(value):

@@ -23,7 +23,7 @@ def input_gradients(
     """df/dx for each example of `xs`, shaped like `xs`. Works under `jit` and `vmap`.
 
     `f` maps one example to a scalar, so no example's gradient can depend on another. Where `f` is not finite, the
-    gradient is NaN. Costs one backward pass an example.
+    gradient is NaN. Costs one backward pass per example.
 
     `xs` is an array or a list of examples, which are taken as floats. It may also be any other pytree of arrays that
     share their first axis. Then whole numbers, such as masks and labels, reach `f` as they are, and their gradient is

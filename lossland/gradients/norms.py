@@ -17,7 +17,7 @@ def gradient_norms(gradient: PyTree, groups: Groups | None = None) -> OrderedDic
     """The Euclidean norm of each layer of a gradient pytree, by path. Works under `jit` and `vmap`.
 
     A layer is a container of arrays, such as a weight with its bias; a stack of layers gives one norm each.
-    `groups` maps names to path patterns, to get one norm a group instead. What is not trained is left out.
+    `groups` maps names to path patterns, to get one norm per group instead. What is not trained is left out.
 
     Layer 2 comes before layer 10, and groups come in their own order. JAX would sort a plain dict, but keeps this one.
 

@@ -160,7 +160,7 @@ def _oddness(deviations: np.ndarray) -> np.ndarray:
 
 def numbered_strata(strata: ArrayLike, size: int) -> np.ndarray:
     if np.shape(strata) not in ((size,), (size, 1)):
-        raise LosslandError(f"strata needs one label an example, ({size},); got shape {np.shape(strata)}")
+        raise LosslandError(f"strata needs one label per example, ({size},); got shape {np.shape(strata)}")
     _, labels, counts = np.unique(np.ravel(strata), return_inverse=True, return_counts=True)
     # A stratum too small to sample from would be evaluated whole, so those share one.
     merged = np.where(counts < 4 * SURE_PER_STRATUM, -1, np.arange(len(counts)))

@@ -47,7 +47,7 @@ class Plane:
     explained: np.ndarray
 
     def grid(self, points: int) -> dict[str, Any]:
-        """The x, and any y, with about `points` a side around the path."""
+        """The x, and any y, with about `points` per side around the path."""
         found, is_line = {}, len(self.directions) == 1
         for axis, along in zip("xy", self.positions.T, strict=False):
             reach = _MARGIN * max(np.ptp(along), np.ptp(self.positions, axis=0).max() / 2)
@@ -55,7 +55,7 @@ class Plane:
         return found
 
     def surface(self, loss: Loss, data: Data, *, points: int = 41, **options: Any) -> xr.Dataset:
-        """`lossland.surface`, by default on about `points` a side around the path, with the path in the result.
+        """`lossland.surface`, by default on about `points` per side around the path, with the path in the result.
 
         "path_loss" is each model's own loss, which off the plane is not the loss under its position.
         """

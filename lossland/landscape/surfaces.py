@@ -65,7 +65,7 @@ def surface(
     A direction that is filter-normalised along other axes than the loss has is refused, unless `axes` states them
     as for `random_directions`.
 
-    Without tolerances the result is exact, and costs one pass over the data a point. With `rtol` or `atol`,
+    Without tolerances the result is exact, and costs one pass over the data per point. With `rtol` or `atol`,
     each point gets examples until its standard error, `loss_stderr`, is at most `atol + rtol*|loss|`;
     `strata` (such as the labels) saves more, and `key` chooses the sample. `examples` counts the examples
     evaluated at each point, and is 0 where a point is not computed.

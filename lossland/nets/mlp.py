@@ -26,7 +26,7 @@ def as_vectors(x: Tensor, size: int) -> Array:
     """One vector or a batch of them; a batch of images is flattened."""
     x = jnp.asarray(x)
     if (x.size if x.ndim < 2 else math.prod(x.shape[1:])) != size:
-        raise LosslandError(f"the net takes {size} numbers an example; got an array of shape {x.shape}")
+        raise LosslandError(f"the net takes {size} numbers per example; got an array of shape {x.shape}")
     return x.reshape(size) if x.ndim < 2 else x.reshape(len(x), size)
 
 

@@ -1,4 +1,4 @@
-"""Nets as a course writes them: a table of layers, one matrix a layer, and the collapse of a linear stack."""
+"""Nets as a course writes them: a table of layers, one matrix per layer, and the collapse of a linear stack."""
 
 import math
 from collections.abc import Sequence

@@ -77,7 +77,7 @@ class Transformer:
         length = tokens.shape[-1]
         if length > self.context or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise LosslandError(
-                f"the net takes up to {self.context} whole-number tokens an example; got {length} of {tokens.dtype}"
+                f"the net takes up to {self.context} whole-number tokens per example; got {length} of {tokens.dtype}"
             )
         table = jnp.asarray(params["tokens"]["embedding"])
         words = table.at[tokens].get(mode="fill", wrap_negative_indices=False)

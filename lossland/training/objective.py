@@ -120,7 +120,7 @@ class Objective:
         """Or else values to regress on."""
         fit = jnp.issubdtype(y.dtype, jnp.integer) and y.shape[1:] == outputs[1:-1]
         if self.name == "cross_entropy" and not fit:
-            each = f"of shape {outputs[1:-1]} for each" if len(outputs) > 2 else "one an"
+            each = f"of shape {outputs[1:-1]} for each" if len(outputs) > 2 else "one per"
             raise LosslandError(
                 f"cross-entropy needs whole-number labels, {each} example; for other targets use squared error"
             )
@@ -153,7 +153,7 @@ class Objective:
         y, shape = data[1], self.output_shape(data[0])
         if not self._are_labels(y, shape):
             if (given := math.prod(y.shape[1:])) != math.prod(shape):
-                raise LosslandError(f"targets have {given} numbers an example; the model gives {math.prod(shape)}")
+                raise LosslandError(f"targets have {given} numbers per example; the model gives {math.prod(shape)}")
         elif isinstance(y, np.ndarray) and ((y.ndim == 1 and y.min() < 0) or y.max() >= max(shape[-1], 2)):
             raise LosslandError(
                 f"labels run from {y.min()} to {y.max()}, but the model's classes are 0 to "

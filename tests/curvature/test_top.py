@@ -176,4 +176,4 @@ def test_an_eigenvalue_that_is_just_ahead_is_seldom_missed(key, rng):
 
     for tol in (1e-3, 1e-4):
         values = jax.jit(jax.vmap(value, (0, None)))(jax.random.uniform(key, 1000), tol)
-        assert np.mean(values < 1.015) < 100 * tol + 2 * (100 * tol / 1000) ** 0.5
+        assert np.mean(values < 1.015) < 200 * tol + 2 * (200 * tol / 1000) ** 0.5

@@ -171,7 +171,7 @@ def test_a_tokenizers_mapping_of_lists_is_a_batch_and_an_empty_text_does_not_cou
     [
         (lambda p, b: {"loss": b, "sample_weight": b - 2}, np.arange(4.0), "never negative"),
         (lambda p, b: {"loss": b, "sample_weight": 0 * b}, np.arange(4.0), "not all zero"),
-        (lambda p, b: {"loss": b, "sample_weight": b.sum()}, np.arange(4.0), "one value an example"),
+        (lambda p, b: {"loss": b, "sample_weight": b.sum()}, np.arange(4.0), "one value per example"),
         (lambda p, b: b * 1j, np.arange(4.0), "is complex"),
         (lambda p, b: np.arange(4.0)[b], np.arange(4), "cannot be compiled"),
         (lambda p, b: b, np.array(["a", "b"]), "must be numbers"),

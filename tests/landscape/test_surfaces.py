@@ -107,7 +107,7 @@ def dropout(params, batch):
         ({"data": iter([Q.data])}, "only once"),
         ({"data": lambda: iter([(np.random.default_rng().normal(size=(37, 4)), Q.data[1])])}, "augmentation"),
         ({"loss": dropout}, "dropout"),
-        ({"loss": lambda p, b: b[0] @ p["w"]}, "one value an example"),
+        ({"loss": lambda p, b: b[0] @ p["w"]}, "one value per example"),
         ({"loss": lambda p, b: {"error": 0.0}}, 'without the key "loss"'),
         ({"loss": lambda p, b: Q.loss(p, b).sum()}, "mean rather than a sum"),
         ({"loss": lambda p, b: Q.loss(p, (b[0] - b[0].mean(0, keepdims=True), b[1]))}, "others in its batch"),

@@ -65,7 +65,7 @@ def test_five_ties_are_not_an_error_of_zero():
 def test_values_that_share_a_seed_do_not_count_as_more_seeds():
     values = xr.DataArray(np.ones((2, 9)), dims=["seed", "depth"])
     assert always("", values, least=0).verdict == "undecided"
-    with pytest.raises(ll.LosslandError, match="one value a seed"):
+    with pytest.raises(ll.LosslandError, match="one value per seed"):
         above("", values, 0)
 
 
