@@ -18,7 +18,7 @@ import lossland as ll
 
 from .common import ON_GPU, as_torch, cifar, mlp_twin, report, resnet_twin
 
-TOLERANCES = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5)
+TOLERANCES = tuple(step / 10**decade for decade in range(2, 6) for step in (10, 7, 5, 3, 2))
 ERROR = 0.01
 
 

@@ -19,6 +19,8 @@ from .callbacks import in_pieces, needs_pieces
 from .identity import Identity, identify
 from .placement import place
 
+# For the compiler, as pairs of a name and a value.
+Options = tuple[tuple[str, str], ...]
 MAX_PROGRAMS = 64
 _programs: OrderedDict[Hashable, jax.stages.Compiled] = OrderedDict()
 # Re-entrant, since a collection that evicts a program may start at any line.
@@ -63,14 +65,16 @@ def is_inside_trace(arrays: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in [*jax.tree.leaves(arrays), jnp.arange(1) + 1])
 
 
-def compiled(traced: Traced, arguments: Sequence[PyTree], where: Sharding | None = None) -> Callable[..., PyTree]:
+def compiled(
+    traced: Traced, arguments: Sequence[PyTree], where: Sharding | None = None, options: Options = ()
+) -> Callable[..., PyTree]:
     """The traced function as compiled code, for arguments of the shapes and on the devices of these."""
     constants = traced.constants if where is None else place(traced.constants, where)
     structure = jax.tree.structure(traced.outputs)
     if needs_pieces(traced.program):
         pieces = in_pieces(traced.program)
         return lambda *arguments: jax.tree.unflatten(structure, pieces(jax.tree.leaves(arguments)))
-    run = _cached("as traced", traced.identity, traced.flat, (constants, jax.tree.leaves(arguments)))
+    run = _cached("as traced", traced.identity, traced.flat, (constants, jax.tree.leaves(arguments)), options)
     return lambda *arguments: jax.tree.unflatten(structure, run(constants, jax.tree.leaves(arguments)))
 
 
@@ -91,14 +95,18 @@ def compiled_around(
 
 
 def _cached(
-    name: Hashable, identity: Identity, function: Callable[..., PyTree], arguments: Sequence[PyTree]
+    name: Hashable,
+    identity: Identity,
+    function: Callable[..., PyTree],
+    arguments: Sequence[PyTree],
+    options: Options = (),
 ) -> Callable[..., PyTree]:
-    key = name, identity.key, signature(arguments)
+    key = name, identity.key, signature(arguments), options
     with _lock:
         if (known := _programs.get(key)) is not None:
             _programs.move_to_end(key)
             return known
-    program = jax.jit(partial(function)).lower(*arguments).compile()
+    program = jax.jit(partial(function)).lower(*arguments).compile(dict(options))
     if identity.key is not None:
         with _lock:
             _programs[key] = program

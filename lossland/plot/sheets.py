@@ -48,7 +48,9 @@ def notes_on(result: xr.Dataset) -> list[str]:
     """What the reader of any picture of this result must know."""
     notes = [result.attrs.get("scaling_note", "")]
     if "loss_stderr" in result and (result["loss_stderr"] > 0).any():
-        notes.append(f"sampled: {float(result['examples'].where(result['examples'] > 0).mean()):,.0f} examples per point")
+        notes.append(
+            f"sampled: {float(result['examples'].where(result['examples'] > 0).mean()):,.0f} examples per point"
+        )
     return list(filter(None, notes))
 
 

@@ -37,7 +37,7 @@ def sweep(
     in a warning. An axis of keys or other arrays is labelled 0, 1, 2 and so on.
 
     Numbers and keys are traced, so `f` compiles once and is vmapped over `chunk` runs at a time, by default as many
-    as fit in 64 MiB per core. `f` gets Python values instead, and compiles anew for each, along an axis that is named in
+    as fit in 64 MiB per core. `f` gets Python values instead, and compiles anew for each, along an axis that is in
     `static`, holds other things, decides a shape or a branch, or enters arithmetic that 32 bits would spoil. If it
     draws from NumPy's generators, it is called run by run. On a CPU, convolutions and matrix factorisations are not
     vmapped.

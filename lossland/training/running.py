@@ -1,8 +1,8 @@
 """Taking a run's steps: all in one `scan` under a trace, and otherwise in calls between which it can be saved."""
 
 from bisect import bisect_right
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,10 +21,11 @@ from ..params import trees
 from ..params.trees import PyTree, Tensor
 from . import steps
 from .checkpoints import Checkpoint, Snapshot
+from .logbook import Logbook
 from .objective import Objective
 from .order import Cursor, Order
 from .recipes import Recipe
-from .recording import STEP, Moment, Recorder, Records
+from .recording import Moment, Recorder, Records
 from .steps import TracedRun, Trainee
 
 # However small the net, a call ends after this many steps, so that progress shows.
@@ -98,34 +99,8 @@ class _Call(NamedTuple):
     losses: Array
 
 
-class _Recording:
-    """Room for `total` records, of which a resumed run has some, and the measures' memories."""
-
-    def __init__(self, traced: TracedRun, total: int, stored: Mapping[str, Tensor], memories: PyTree) -> None:
-        shapes = traced.measure.outputs[0] if total else {}
-        self._table = {name: np.zeros((total, *like.shape), like.dtype) for name, like in shapes.items()}
-        self._traced, self._filled, self.memories = traced, len(stored.get(STEP, ())), memories
-        self._measure: Callable[..., PyTree] | None = None
-        for name, rows in stored.items():
-            self._table[name][: self._filled] = rows
-
-    def add(self, moment: Moment) -> None:
-        moment = moment._replace(step=np.int32(moment.step))  # type: ignore[arg-type]
-        if not self._filled:
-            self.memories = compiled(self._traced.remember, [moment])(moment)
-        self._measure = self._measure or compiled(self._traced.measure, [moment, self.memories])
-        found, self.memories = self._measure(moment, self.memories)
-        for name, value in found.items():
-            self._table[name][self._filled] = value
-        self._filled += 1
-
-    @property
-    def records(self) -> Mapping[str, Tensor]:
-        return OrderedDict((name, rows[: self._filled]) for name, rows in self._table.items())
-
-
 def continued(run: Checkpoint, traced: TracedRun, key: Array, data: Batches, order: Order) -> Iterator[Checkpoint]:
-    """The run after each further call."""
+    """The run after each further call that leaves its records up to date."""
     losses, done, recorder = np.zeros(order.steps, np.float32), len(run.losses), traced.recorder
     if done:
         shapes = traced.start.outputs.optimiser, recorder and traced.remember.outputs
@@ -135,7 +110,7 @@ def continued(run: Checkpoint, traced: TracedRun, key: Array, data: Batches, ord
         trainee, memories = compiled(traced.start, [key])(key), None
     marks, snapshots = snapshot_steps(order.steps, run.training["snapshots"]), list(run.snapshots)
     due = range(0, order.steps + 1, recorder.every) if recorder else range(0)
-    recording = _Recording(traced, len(due), run.records, memories)
+    logbook = Logbook(traced, len(due), run.records, memories)
     # Step 0 takes the statistics that the first batch had under its weights, and not the placeholders.
     pauses = sorted({max(mark, 1) for mark in (*marks, *due)} | {order.steps})
     for call in _calls(traced, trainee, data, order, key, done, pauses):
@@ -146,15 +121,17 @@ def continued(run: Checkpoint, traced: TracedRun, key: Array, data: Batches, ord
             if moment.step in marks:
                 snapshots.append(Snapshot(int(moment.step), moment.params, moment.state))
             if moment.step in due:
-                recording.add(moment)
+                logbook.add(moment)
+        if logbook.is_behind:
+            continue
         yield replace(
             run,
             params=call.after.params,
             state=call.after.state,
             losses=losses[:done],
             snapshots=list(snapshots),
-            optimiser=jax.tree.leaves([call.after.optimiser, recording.memories]) if done < order.steps else [],
-            records=recording.records,
+            optimiser=jax.tree.leaves([call.after.optimiser, logbook.memories]) if done < order.steps else [],
+            records=logbook.records,
         )
 
 
@@ -165,9 +142,8 @@ def _calls(
     # Where JAX puts new arrays, which leaves the weights free to move to any other device afterwards.
     home = jnp.zeros(()).sharding
     order_key, key = _keys(key)
-    platform = devices_of(home)[0].platform
-    plan = schedule.for_platform(platform)
-    feed, take_steps = Feed(data, plan, home), steps.compiled_steps(traced, platform)
+    plan = schedule.for_platform(devices_of(home)[0].platform)
+    feed, take_steps = Feed(data, plan, home), steps.compiled_steps(traced)
     longest = traced.recorder.every if traced.recorder else order.steps
     capacity = min(plan.runs_per_call(traced.step.program), _MOST_STEPS_PER_CALL, order.steps, longest)
     running: deque[_Call] = deque()

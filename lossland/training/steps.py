@@ -1,7 +1,7 @@
 """One step of training, and many of them in a compiled call."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jax import Array
 from ..engine import programs
 from ..engine.batches import BatchShapes
 from ..engine.compiling import MAX_PROGRAMS, Traced
+from ..engine.convolutions import options_for
 from ..engine.feed import Block
 from ..engine.loops import fold
 from ..nets.protocol import carried_on, initialised
@@ -21,9 +22,6 @@ from ..params.trees import PyTree, Whole
 from .objective import Objective
 from .recipes import Recipe, crop_and_flip
 from .recording import Moment, Recorder
-
-# By default XLA's CPU backend gives convolutions to YNNPACK, which in jaxlib 0.10 runs most of them on one core.
-_EIGEN_CONVOLUTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
 
 
 class Trainee(NamedTuple):
@@ -111,16 +109,5 @@ class TracedRun:
 
 
 @lru_cache(MAX_PROGRAMS)
-def compiled_steps(run: TracedRun, platform: str) -> Callable[..., tuple[Trainee, Array]]:
-    takes_eigen = platform == "cpu" and programs.convolves(run.step.program) and _knows_eigen_option()
-    return jax.jit(partial(TracedRun.steps, run), compiler_options=_EIGEN_CONVOLUTIONS if takes_eigen else {})
-
-
-@cache
-def _knows_eigen_option() -> bool:
-    """XLA may drop an experimental option in any release."""
-    try:
-        jax.jit(jnp.negative, compiler_options=_EIGEN_CONVOLUTIONS).lower(0.0).compile()
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
+def compiled_steps(run: TracedRun) -> Callable[..., tuple[Trainee, Array]]:
+    return jax.jit(partial(TracedRun.steps, run), compiler_options=dict(options_for(run.step.program)))

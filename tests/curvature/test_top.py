@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 
 import lossland as ll
-from lossland.training import steps
+from lossland.training import logbook, steps
 
 DATA = np.random.default_rng(0).normal(size=(24, 4, 4, 1)).astype("f"), np.arange(24) % 3
 LOSS = ll.Objective(ll.nets.MLP((16, 4, 3), "tanh"))
@@ -143,6 +143,7 @@ def test_records_are_those_of_the_snapshots_with_and_without_a_trace(key):
 
 
 def test_a_resumed_run_has_the_records_of_an_unbroken_one(key, tmp_path, monkeypatch):
+    monkeypatch.setattr(logbook, "_MOST_WAITING", 2)
     unbroken, compiled, out = recorded(key, every=1), steps.compiled_steps, tmp_path / "a.safetensors"
 
     def until_step_4(real, *given):
