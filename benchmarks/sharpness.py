@@ -16,7 +16,7 @@ from pyhessian import hessian
 
 import lossland as ll
 
-from .common import ON_GPU, as_torch, cifar, mlp_twin, report, resnet_twin
+from .common import ON_GPU, as_torch, cifar, medians, mlp_twin, report, resnet_twin
 
 TOLERANCES = tuple(step / 10**decade for decade in range(2, 6) for step in (10, 7, 5, 3, 2))
 ERROR = 0.01
@@ -54,15 +54,16 @@ def _compare(title: str, loss: Any, data: Any, recipe: ll.Recipe, every: int, ba
         return found["largest"].item()
 
     run = timed(snapshots=recipe.steps // every + 1)[0]
-    alone, truths = timed()[1], np.array(list(map(truth, run.snapshots)))
+    truths = np.array(list(map(truth, run.snapshots)))
     for tolerance in TOLERANCES:
         run_with_records, at_first = recording(tolerance)
         if (error := np.abs(run_with_records.records["top"] / truths - 1).max()) <= ERROR:
             break
     twins = [twin(loss.net, snapshot.params, snapshot.state) for snapshot in run.snapshots]
+    times = medians({"with": lambda: recording(tolerance)[1], "without": lambda: timed()[1]})
     found = {
-        f"ll.Sharpness, worst error {error:.2%}": (recording(tolerance)[1] - alone, tolerance),
-        "the same with its compiling": (at_first - alone, tolerance),
+        f"ll.Sharpness, worst error {error:.2%}": (times["with"] - times["without"], tolerance),
+        "its first run, which compiles": (at_first - times["without"], tolerance),
         "PyHessian": _pyhessian(twins, as_torch(loss, batch), truths),
     }
     rates = {f"{name} (tol {tol:g}, {taken:.1f} s)": len(truths) / taken for name, (taken, tol) in found.items()}

@@ -161,11 +161,12 @@ def generator(key: jax.Array) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
-def loss_and_error(loss: ll.Objective, params: Any, state: Any, split: Any) -> tuple[jax.Array, jax.Array]:
-    """The mean loss and the error rate, as a pure function."""
+def loss_and_error(loss: Any, params: Any, state: Any, split: Any, keep: Any = None) -> tuple[jax.Array, jax.Array]:
+    """The mean loss and the error rate, as a pure function. `keep` says which blocks are not deleted."""
 
     def outputs(x: jax.Array) -> jax.Array:
-        return loss.net.apply(params, loss.prepare(x[None]), state)[0]
+        arguments = params, loss.prepare(x[None]), state
+        return (loss.net.apply(*arguments) if keep is None else loss.net.forward(*arguments, keep=keep).output)[0]
 
     x, y = split
     found = loss.score(jax.lax.map(outputs, x, batch_size=min(500, len(x))), y)

@@ -122,7 +122,7 @@ def run(config: Config) -> xr.Dataset:
         plane = curve_between(first, second, seed).plane(loss, data, points=config.points)
     depths, widths = np.transpose(shapes)
     result = result.assign_coords(depth=("model", depths), width=("model", widths))
-    result = result.assign({f"mlp_{name}": values.reindex(route=result.route) for name, values in wide.items()})
+    result = result.assign({f"mlp_{name}": values for name, values in wide.reindex(route=result.route).items()})
     plane = plane[["loss", "path_x", "path_y", "bend_x", "bend_y"]].astype("float32").rename(loss="plane")
     return result.merge(plane)
 

@@ -21,6 +21,7 @@ from .common import (
     check_converged,
     gap,
     generator,
+    loss_and_error,
     loss_direction,
     main,
     some,
@@ -56,14 +57,6 @@ PRESETS = {
 }
 
 
-def _error_without(loss: Any, params: Any, state: Any, batch: Any, keep: jax.Array) -> jax.Array:
-    def outputs(x: jax.Array) -> jax.Array:
-        return loss.net.forward(params, loss.prepare(x[None]), state, keep=keep).output[0]
-
-    x, y = batch
-    return 1 - loss.score(jax.lax.map(outputs, x, batch_size=min(100, len(y))), y)["accuracy"].mean()
-
-
 def _path_gradients(loss: Any, params: Any, state: Any, batch: Any, routes: jax.Array) -> jax.Array:
     """The norm at each example's input of what comes back along its own path. `routes` is (blocks, 2, examples).
 
@@ -91,11 +84,11 @@ def _shares_by_length(net: ll.Checkpoint, batch: Split, paths: int, rng: np.rand
 
 def _lesions(net: ll.Checkpoint, batch: Split, paths: int, rng: np.random.Generator) -> xr.Dataset:
     blocks = np.arange(net.net.blocks)
-    measure = ll.cached(jax.jit(partial(_error_without, net.loss)))
+    measure = ll.cached(jax.jit(partial(loss_and_error, net.loss)))
 
     def error(deleted: Any = (), order: np.ndarray = blocks) -> float:
         params, state = (ll.nets.reordered(jax.device_get(tree), order) for tree in (net.params, net.state))
-        return float(measure(params, state, batch, ~np.isin(blocks, deleted)))
+        return float(measure(params, state, batch, ~np.isin(blocks, deleted))[1])
 
     removable = rng.permutation(np.concatenate(ll.nets.interchangeable(net.net)))
     orders = [ll.nets.swapped_order(net.net, swaps, rng) for swaps in DAMAGE]

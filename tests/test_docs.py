@@ -77,3 +77,7 @@ def test_the_examples_in_the_docstrings_give_what_they_show(page, cli, broadcast
         runner.run(doctest.DocTestParser().get_doctest(text, names, name, None, None), out=report.append)
         pyplot.close("all")
     assert runner.tries and not runner.failures, "".join(report)
+
+
+def test_the_manuals_branch_is_the_example():
+    assert (ROOT / "examples/bottleneck_block.py").read_text() in (ROOT / "docs/own-net.md").read_text()

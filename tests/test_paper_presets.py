@@ -25,12 +25,18 @@ LESS = {
     "curvature": {"points": 3, "map_examples": 2, "fitted_loss": 1e30},
     "trajectory": {"snapshots": 4, "points": 3},
     "sharpness": {"epochs": 1, "batch_sizes": [4, 8], "slices": 1},
+    "transformer": {"depths": [6, 28], "rates": [1e-4], "examples": 2, "points": 3, "trained_loss": 1e30},
+    "edge_of_stability": {"steps": 3, "deep_steps": 3, "measurements": 1, "depths": [62], "deep_rates": [0.002]}
+    | {"rates": [0.005], "momentum_rates": [0.005], "adam_rates": [1e-5]},
+    "connectivity": {"depths": [56], "widths": [16], "mlp_recipe": FEW_STEPS, "points": 3, "fitted_loss": 1e30},
 }
-# What is partly NaN by design: two experiments are about runs that diverge, and planes of different sizes are padded.
+# What is partly NaN by design: two experiments are about runs that diverge, and arrays of different sizes are padded.
 MAY_BE_NAN = {
     "branch_init": {"curve", "error"},
     "learning_rate": {"loss", "test_error"},
     "trajectory": {"loss", "x", "y"},
+    "transformer": {"gradient", "spread"},
+    "connectivity": {"mlp_loss", "mlp_barrier"},
 }
 
 

@@ -18,8 +18,8 @@ from .drawing import Plot
 from .experiments import List, Run, run
 from .fetching import Fetch
 from .inputs import Checkpoints
-from .measuring import Surface
 from .process import keep_compiled_programs
+from .surfaces import Surface
 from .training import Train
 
 COMMANDS: dict[str, Any] = {

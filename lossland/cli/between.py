@@ -8,8 +8,8 @@ from typing import Any, Literal
 import tyro
 
 from ..errors import LosslandError
+from .grids import Sampling, parse_grid, report
 from .inputs import Checkpoints, Subject
-from .measuring import Sampling, parse_grid, report
 
 
 @dataclass(kw_only=True)

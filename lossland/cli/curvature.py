@@ -4,8 +4,8 @@ import glob
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from .grids import parse_grid
 from .inputs import Inputs, Subject
-from .measuring import parse_grid
 
 
 @dataclass(kw_only=True)

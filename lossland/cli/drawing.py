@@ -10,7 +10,6 @@ import tyro
 from ..errors import LosslandError
 from ..store.files import Output, check_new, check_writable
 
-_IMAGES = (".png", ".pdf", ".svg")
 # Kinds of result that are no surface, and the function of `lossland.plot` that draws each.
 _CHARTS = {"spectrum": "spectrum", "layer curvature": "layers"}
 
@@ -41,16 +40,20 @@ class Plot:
     def __call__(self) -> None:
         import lossland as ll
 
+        from ..plot.style import IMAGE_SUFFIXES
+
         if not self.files:
             raise LosslandError("name one or more result files to plot")
         results = dict(zip(self._titles(), map(ll.load, self.files), strict=True))
-        out = check_writable(self.out or self.files[0].with_suffix(".png"), *_IMAGES, ".html", ".vtp", ".h5", ".gif")
+        out = check_writable(
+            self.out or self.files[0].with_suffix(".png"), *IMAGE_SUFFIXES, ".html", ".vtp", ".h5", ".gif"
+        )
         if out.resolve() in [file.resolve() for file in self.files]:
             raise LosslandError(f"--out names the input {out}")
         check_new(out, self.overwrite)
         first = next(iter(results.values()))
         others = {result.attrs.get("kind") for result in results.values()} & {"experiment", "sweep", *_CHARTS}
-        if others and (len(results) > 1 or out.suffix.lower() not in _IMAGES):
+        if others and (len(results) > 1 or out.suffix.lower() not in IMAGE_SUFFIXES):
             raise LosslandError("only surfaces can be compared or exported; draw this one alone, as an image")
         if first.attrs.get("kind") == "experiment":
             self._write_experiment(first, out)

@@ -77,9 +77,8 @@ def _single_result(
         return _kept(equation, first, [axis for axis in range(len(shape)) if axis != params["axis"]], ties)
     if name.startswith("reduce_window") and len(operands) == 1:
         windows = zip(params["window_dimensions"], shape_of(equation.invars[0]), shape, strict=True)
-        return _kept(
-            equation, first, [axis for axis, (size, old, new) in enumerate(windows) if size == 1 and old == new], ties
-        )
+        unpooled = [axis for axis, (size, old, new) in enumerate(windows) if size == 1 and old == new]
+        return _kept(equation, first, unpooled, ties)
     match name:
         case "transpose":
             return tuple(first[axis] for axis in params["permutation"])
