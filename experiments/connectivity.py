@@ -202,7 +202,7 @@ def _barriers(result: xr.Dataset, width: float | None) -> ll.Plate:
 def _one_pair(result: xr.Dataset, width: float | None) -> ll.Plate:
     config = ll.settings(result)
     hidden = ", ".join(map(str, config["hidden"]))
-    figure, (lines, plane) = ll.plot.panels(1, 2, width=width, least=17, aspect=0.85, extra=2)
+    figure, (lines, plane) = ll.plot.panels(1, 2, width=width, least=17, aspect=0.65, extra=2)
     bands(result.mlp_loss.sel(route=list(ROUTES[:2])), lines, "route", ylabel="training loss")
     lines.set_xlabel("first (0) to second (1) net")
     ll.plot.contour(result[["plane", "path_x", "path_y", "bend_x", "bend_y"]].rename(plane="loss"), plane)

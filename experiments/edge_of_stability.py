@@ -201,8 +201,11 @@ def _by_step(result: xr.Dataset, width: float | None) -> ll.Plate:
         cases = result.isel(case=(result.method == name).values)
         for index, colour in enumerate(colormaps["viridis"](np.linspace(0, 0.7, cases.sizes["case"]))):
             one, line = cases.isel(case=index), {"color": colour, "marker": None}
-            ll.plot.band(one.sharpness, sharpness, over="seed", width=None, **line)
-            ll.plot.band(one.loss, loss, over="seed", width=None, label=f"rate {one.case_rate:g}", **line)
+            diverged = one.loss.isel(step=-1).isnull().values
+            label = f"rate {one.case_rate:g}" + f"\n{diverged.sum()} of {len(diverged)} diverged" * bool(diverged.any())
+            shown: Any = one if diverged.all() else one.isel(seed=~diverged)
+            ll.plot.band(shown.sharpness, sharpness, over="seed", width=None, **line)
+            ll.plot.band(shown.loss, loss, over="seed", width=None, label=label, **line)
             sharpness.axhline(method.limit / one.case_rate, color=colour, linestyle=":", linewidth=0.8)
         highest = method.limit / float(cases.case_rate.min())
         sharpness.set(ylim=(0, 1.35 * highest), ylabel="preconditioned" if name == "Adam" else "sharpness")
@@ -212,9 +215,9 @@ def _by_step(result: xr.Dataset, width: float | None) -> ll.Plate:
     config = ll.settings(result)
     caption = (
         f"Full-batch training of a tanh MLP on up to {config['examples']:,} examples of {result.attrs['data']}, with "
-        "squared error. Sharpness is the top eigenvalue of the Hessian or, for Adam, of the preconditioned one, whose "
-        "first values lie above the panel. Dotted lines are the limits of stability: 2, 3.8 and 38 over the rate. "
-        f"{over_seeds(result)}"
+        "squared error. Sharpness is the top eigenvalue of the Hessian or, for Adam, of the preconditioned one, which "
+        "may start above the panel. Dotted lines are the limits of stability: 2, 3.8 and 38 over the rate. "
+        f"{over_seeds(result)} Runs that diverged are counted in the legend, and left out of both."
     )
     return ll.Plate(figure, caption)
 

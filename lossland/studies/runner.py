@@ -26,6 +26,7 @@ from .plates import MOST_FIGURES, drawn, numbered
 from .settings import DataStudy, changed, recorded
 
 _IMAGES = (".png", ".pdf")
+_WORTH_COMPRESSING = 2**14
 
 
 def run_experiment(
@@ -108,7 +109,7 @@ def run(experiment: Experiment, config: Any, out: Path, overwrite: bool, width: 
         with cache.keeping() as ledger:
             result = _computed(experiment, config)
         result.attrs = attributes
-        outputs[stored].write(partial(results.save, result))
+        outputs[stored].write(partial(results.save, _compressed(result)))
         # Left beside the new result, an earlier run's figures and verdicts would pass for this one's.
         for file in [*_captioned(figures, captions), captions, verdicts]:
             outputs[file].remove()
@@ -122,6 +123,15 @@ def run(experiment: Experiment, config: Any, out: Path, overwrite: bool, width: 
     print(f"computed {counted(computed)}; from the cache, {counted(found)}")
     pictures = [str(file) for file in figures_drawn.images if file.suffix == ".png"]
     print(f"wrote {', '.join([*pictures, str(stored)])}, and {'.pdf, .txt and ' * bool(pictures)}.json")
+    return result
+
+
+def _compressed(result: xr.Dataset) -> xr.Dataset:
+    """Without loss. A study's result is written once, and is often kept under version control."""
+    result = result.copy()
+    for values in result.data_vars.values():
+        if values.dtype.kind in "biuf" and values.nbytes > _WORTH_COMPRESSING:
+            values.encoding = {"zlib": True, "shuffle": True}
     return result
 
 
