@@ -80,7 +80,7 @@ PRESETS = {
         depths=(6, 8, 10, 12, 14, 28),
         trained_depth=12,
         rates=(1e-4, 3e-4, 1e-3, 3e-3, 1e-2),
-        recipe=replace(Config.recipe, steps=20_000, batch_size=128, warmup=0.2),
+        recipe=replace(Config.recipe, steps=10_000, batch_size=128, warmup=0.2),
         examples=1024,
         points=51,
     ),

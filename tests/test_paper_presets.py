@@ -25,7 +25,7 @@ LESS = {
     "curvature": {"points": 3, "map_examples": 2, "fitted_loss": 1e30},
     "trajectory": {"snapshots": 4, "points": 3},
     "sharpness": {"epochs": 1, "batch_sizes": [4, 8], "slices": 1},
-    "transformer": {"depths": [6, 28], "rates": [1e-4], "examples": 2, "points": 3, "trained_loss": 1e30},
+    "transformer": {"depths": [1, 28], "rates": [1e-4], "examples": 2, "points": 3, "trained_loss": 1e30},
     "edge_of_stability": {"steps": 3, "deep_steps": 3, "measurements": 1, "depths": [62], "deep_rates": [0.002]}
     | {"rates": [0.005], "momentum_rates": [0.005], "adam_rates": [1e-5]},
     "connectivity": {"depths": [56], "widths": [16], "mlp_recipe": FEW_STEPS, "points": 3, "fitted_loss": 1e30},

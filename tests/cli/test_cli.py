@@ -82,7 +82,7 @@ def test_no_command_destroys_another_runs_file(cli, refused, surface):
 
 
 def test_trains_flags_have_the_recipes_defaults():
-    assert vars(ll.Recipe()).items() <= vars(Train("mlp", "digits", Path())).items()
+    assert vars(ll.Recipe()).items() <= vars(Train(data="digits", out=Path())).items()
 
 
 def test_a_test_split_is_exported_as_one(cli, surface):

@@ -84,8 +84,8 @@ def test_the_sampler_takes_many_points_to_a_call(accelerator, monkeypatch):
 
 def test_training_takes_many_steps_to_a_call_and_gives_what_single_steps_give(small_net, accelerator, monkeypatch, key):
     loss, _, data, _ = small_net
-    made, real = [], steps.compiled_steps(False)
-    monkeypatch.setattr(steps, "compiled_steps", lambda _: lambda *given: made.append(given[3]) or real(*given))
+    made, real = [], steps.compiled_steps
+    monkeypatch.setattr(steps, "compiled_steps", lambda run: lambda *given: made.append(given[1]) or real(run)(*given))
     traffic = Traffic(monkeypatch)
     many = ll.train(loss, data, ll.Recipe(steps=300), key)
     assert len(made) == 2 and traffic.sent == data[0].nbytes + data[1].nbytes

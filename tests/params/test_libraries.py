@@ -175,6 +175,6 @@ def test_the_command_line_on_a_users_function(cli, refused):
     )
     cli("spectrum --function mine.py:problem --examples 3 --freeze other --k 1 --out h.nc")
     assert ll.load("h.nc")["largest"].item() == pytest.approx(6)
-    assert "no function called 'gone'" in refused("surface --function mine.py:gone --out s.nc")
+    assert "nothing called 'gone'" in refused("surface --function mine.py:gone --out s.nc")
     assert "must return (loss, params, data)" in refused("surface --function mine.py:wrong --out s.nc")
     assert "cannot be used with it" in refused("surface --function mine.py:problem --data digits --out s.nc")

@@ -55,7 +55,7 @@ def test_a_lone_sampled_result_says_so_and_keeps_its_labels_inside_the_figure():
     result = surface_of(lambda x, y: 1e-4 + x**2 + y**2).sel(y=slice(-1.2, 1.2))
     figure = ll.plot.compare(result.assign(loss_stderr=0.01 * result["loss"], examples=96 * result["examples"]))
     figure.draw_without_rendering()
-    assert figure.axes[0].get_title() == "sampled: 96 examples per point"
+    assert figure.axes[0].get_title().replace("\n", " ") == "sampled: 96 examples per point"
     assert figure.axes[1].yaxis.label.get_window_extent().x0 >= 0
 
 
