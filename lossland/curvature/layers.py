@@ -91,7 +91,7 @@ def curvature_by_layer(
             result, product = journal.work, hessian.at(problem.weights)
             with progress_bar("layers", len(places), done, progress) as advance:
                 for index, spans in list(enumerate(places.values()))[done:]:
-                    found = _of_block(product, hessian.space, spans, goal, np.append(seed, index), trace_probes)
+                    found = _of_block(product, hessian.space, spans, goal, np.array([*seed, index]), trace_probes)
                     for name in found.data_vars.keys() & result.data_vars.keys():
                         result[name].values[index] = found[name].item()
                     journal.record(result.assign_attrs(products=int(result["products"].sum())))

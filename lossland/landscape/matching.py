@@ -98,17 +98,18 @@ def match_weights(
         )
     if not symmetries.groups:
         raise LosslandError("this loss shows no hidden units that can be reordered")
+    sizes = tuple(len(group[0].positions) for group in symmetries.groups)
+    if cache.is_planning():
+        return Matched(first, second, state, sizes, (1.0, 1.0), unmatched)
     pairs = [
         (_values(targets[slot], entries), _values(weights[slot], entries)) if model.trained[slot] else None
         for slot, entries, _ in symmetries.parts
     ]
     rng = np.random.default_rng(0 if key is None else np.asarray(jax.random.key_data(key)))
     orders = best_orders(symmetries, pairs, rng)
-    if not cache.is_planning():
-        _check_same_function(traced, batch, model, symmetries, orders)
+    _check_same_function(traced, batch, model, symmetries, orders)
     matched = _in_order(weights, symmetries, orders)
     distances = tuple(_distance(targets, one, model.trained) for one in (weights, matched))
-    sizes = tuple(len(group[0].positions) for group in symmetries.groups)
     return Matched(first, *model.rebuilt(matched), sizes, distances, unmatched)  # type: ignore[arg-type]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from ..engine import batches
 from ..engine.losses import SAMPLE_WEIGHT
 from ..engine.outputs import mark_outputs
 from ..errors import LosslandError, check_choice
@@ -140,7 +141,7 @@ class Objective:
 
     def output_shape(self, x: Tensor) -> tuple[int, ...]:
         """For one example of these inputs, with the batch's axis."""
-        (params, state), example = shapes_of(self.net), jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype)
+        (params, state), example = shapes_of(self.net), batches.shapes_of(x, 1)[0]
         outputs = jax.eval_shape(lambda p, x, s: self.net.apply(p, self.prepare(x), s), params, example, state)
         if not hasattr(outputs, "shape"):
             raise LosslandError(f"a net's apply must give one array; got {type(outputs).__name__}")
