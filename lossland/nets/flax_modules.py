@@ -124,6 +124,7 @@ class NNX:
 
     >>> def build(rngs):
     ...     from flax import nnx
+    ...
     ...     return nnx.Sequential(nnx.Linear(64, 16, rngs=rngs), nnx.relu, nnx.Linear(16, 10, rngs=rngs))
     >>> objective = ll.Objective(ll.nets.NNX(build))
     """

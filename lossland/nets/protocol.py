@@ -25,6 +25,7 @@ class Net(Protocol):
     >>> class Linear:
     ...     def init(self, key):
     ...         return jax.random.normal(key, (64, 10)) / 8, None
+    ...
     ...     def apply(self, params, x, state=None):
     ...         return x.reshape(len(x), -1) @ params
     >>> ll.train(ll.Objective(Linear()), data, ll.Recipe(10), key).params.shape
