@@ -82,7 +82,8 @@ def top_eigenpair(
     with matmul_precision(precision):
         traced = BatchLoss(model, model.weights, jax.tree.structure(packed), shapes_of(packed, 1))
         selection = selection_of(model, traced, list(map(jnp.asarray, model.weights)), select, matrix)
-        leaves = [trees.numeric_leaves(params)[slot] for slot in selection.slots]
+        numeric = trees.numeric_leaves(params)
+        leaves = [numeric[slot] for slot in selection.slots]
         is_key = trees.is_key(start) or getattr(start, "dtype", None) == np.uint32
         given = _Given(
             model.weights,

@@ -16,6 +16,7 @@ from ..engine.losses import SAMPLE_WEIGHT
 from ..engine.outputs import mark_outputs
 from ..errors import LosslandError, check_choice
 from ..nets import Net
+from ..nets.flax_modules import is_linen
 from ..nets.protocol import calibrated, is_statistics, shapes_of, training_pass
 from ..params.trees import PyTree, Tensor
 from .units import check_units, typical_sizes
@@ -52,7 +53,7 @@ class Objective:
     classes: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.net, Net) or hasattr(self.net, "lazy_init"):
+        if not isinstance(self.net, Net) or is_linen(self.net):
             raise LosslandError(
                 f"a net has init(key) and apply(params, x, state); got {type(self.net).__name__}. For a Flax module, "
                 "take ll.nets.Linen(module, example) or ll.nets.NNX(module)"

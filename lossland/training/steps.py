@@ -89,7 +89,7 @@ class TracedRun:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TracedRun) and self._identity == other._identity
 
-    @property
+    @cached_property
     def digests(self) -> list[str] | None:
         """None if the run calls Python back, which no hash shows."""
         is_pure = not any(programs.calls_back(one.program) for one in self.parts)
